@@ -1,0 +1,1 @@
+"""Cancel tokens. Everything else builds on this package."""

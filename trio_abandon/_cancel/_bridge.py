@@ -1,0 +1,100 @@
+"""From a token to a `trio.CancelScope`."""
+
+from __future__ import annotations
+
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+import trio
+from trio.lowlevel import enable_ki_protection, spawn_system_task
+
+from .._checks import check_number, require_trio
+from ._errors import TokenCancelled, raise_as_is, without_token
+from ._latch import TrioListener
+
+if TYPE_CHECKING:
+    from ._token import CancelToken
+
+
+class Bridge:
+    """The context manager behind `move_on_cancel` and `fail_on_cancel`."""
+
+    __slots__ = ("_fail", "_grace", "_listener", "_scope", "_timer", "_token")
+
+    def __init__(self, token: CancelToken, grace: float, fail: bool) -> None:
+        if grace != 0:
+            check_number("grace", grace)
+        self._token = token
+        self._grace = grace
+        self._fail = fail
+        self._scope = trio.CancelScope()
+        self._timer: trio.CancelScope | None = None
+
+    @enable_ki_protection
+    def __enter__(self) -> trio.CancelScope:
+        require_trio("a token's cancel scope")
+        self._scope.__enter__()
+        state = self._token._state
+        if self._grace and (record := state.get()) is not None:
+            self._grace -= record.age()
+        self._listener = TrioListener(state, self._token_cancelled)
+        return self._scope
+
+    def _token_cancelled(self) -> None:
+        if self._grace <= 0:
+            self._cancel()
+            return
+        # A deadline would cancel with no reason, so a task has to wait out the grace.
+        self._timer = trio.CancelScope()
+        deadline = trio.current_time() + self._grace
+        try:
+            spawn_system_task(self._cancel_at, deadline, self._timer, name="grace")
+        except RuntimeError:  # the run is ending and starts no more tasks
+            self._scope.deadline = min(self._scope.deadline, deadline)
+
+    async def _cancel_at(self, deadline: float, timer: trio.CancelScope) -> None:
+        with timer:
+            timer.shield = True  # a system task's block has grace during shutdown too
+            await trio.sleep_until(deadline)
+            self._cancel()
+
+    def _cancel(self) -> None:
+        record = self._token._state.get()
+        assert record is not None
+        self._scope.cancel(record.text)
+
+    @enable_ki_protection
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc: BaseException | None,
+        tb: TracebackType | None,
+    ) -> bool:
+        self._listener.close()
+        if self._timer is not None:
+            self._timer.cancel()
+        if exc is None or not self._token.cancelled:
+            return self._scope.__exit__(exc_type, exc, tb)
+
+        rest = without_token(exc, self._token)
+        if rest is not exc:
+            self._cancel()
+            exc_type = None if rest is None else type(rest)
+        try:
+            absorbed = self._scope.__exit__(exc_type, rest, tb)
+        except BaseException as trimmed:  # a group, without its `Cancelled`
+            return self._leave(exc, trimmed)
+        if rest is not exc:
+            self._scope.cancelled_caught = True
+        return self._leave(exc, None if absorbed else rest)
+
+    def _leave(self, exc: BaseException, rest: BaseException | None) -> bool:
+        if rest is None:
+            if not self._fail:
+                return True
+            if isinstance(exc, TokenCancelled):
+                return False
+            raise TokenCancelled(self._token)
+        if rest is not exc:
+            raise_as_is(rest)
+        return False

@@ -1,0 +1,134 @@
+"""A value that is set once, from any thread or signal handler, and its listeners.
+
+There is no lock here. A signal handler runs between two bytecodes of the main
+thread, so it would deadlock on a lock that thread holds, and walk straight through
+a reentrant one. Each race is settled by one atomic dict operation instead:
+``setdefault`` picks the winner, and ``pop`` picks who calls a listener.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import trio
+from trio.lowlevel import current_trio_token, enable_ki_protection
+
+T = TypeVar("T")
+
+# The argument, `direct`, says that this is ordinary task code, where Trio objects
+# may be touched. A listener that sets another latch returns it, and does not notify
+# it, so that a long chain of tokens needs no recursion.
+Listener: TypeAlias = Callable[[bool], "Latch[Any] | None"]
+
+
+class Latch(Generic[T]):
+    __slots__ = ("_box", "_listeners")
+
+    def __init__(self) -> None:
+        self._box: dict[None, T] = {}
+        self._listeners: dict[object, Listener] = {}
+
+    def get(self) -> T | None:
+        return self._box.get(None)
+
+    def claim(self, value: T) -> bool:
+        """Store `value` if it is the first. The winner must see to `notify`."""
+        return self._box.setdefault(None, value) is value
+
+    def set(self, value: T) -> None:
+        if self.claim(value) and self._listeners:
+            self.notify(False)
+
+    @enable_ki_protection
+    def notify(self, direct: bool) -> None:
+        interrupt: BaseException | None = None
+        stack = [self._take_listeners()]
+        while stack:
+            listener = next(stack[-1], None)
+            if listener is None:
+                stack.pop()
+                continue
+            try:
+                chained = listener(direct)
+            except BaseException as exc:
+                # Ctrl-C or sys.exit() in one listener must not strand the others.
+                interrupt = exc if interrupt is None else interrupt
+            else:
+                if chained is not None:
+                    stack.append(chained._take_listeners())
+        if interrupt is not None:
+            raise interrupt
+
+    def _take_listeners(self) -> Iterator[Listener]:
+        for key in self._listeners.copy():
+            listener = self._listeners.pop(key, None)
+            if listener is not None:
+                yield listener
+
+    def add(self, key: object, listener: Listener, direct: bool = False) -> None:
+        """Have `listener` called exactly once, now if the latch is already set."""
+        # Insert first and look second; `notify` runs after the value is stored. So
+        # at least one side sees the other, and `pop` lets only one of them call.
+        self._listeners[key] = listener
+        if self._box and self._listeners.pop(key, None) is not None:
+            listener(direct)
+
+    def remove(self, key: object) -> None:
+        self._listeners.pop(key, None)
+
+    def wait_sync(self, timeout: float | None = None) -> bool:
+        # A bare lock, because `threading.Event.set` deadlocks in a signal handler.
+        gate = threading.Lock()
+        gate.acquire()
+        try:
+            self.add(gate, lambda _: gate.release())
+            limit = -1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)
+            gate.acquire(timeout=limit)
+        finally:
+            self.remove(gate)
+        return bool(self._box)
+
+    @enable_ki_protection
+    async def wait(self) -> T:
+        event = trio.Event()
+        listener = TrioListener(self, event.set)
+        try:
+            await event.wait()
+        finally:
+            listener.close()
+        return self._box[None]
+
+
+class TrioListener:
+    """Calls `action` on this Trio run's thread when `latch` is set, until closed.
+
+    Create and close it under Ctrl-C protection. `action` must not raise: inside
+    ``run_sync_soon``, that would end the run with ``TrioInternalError``.
+    """
+
+    __slots__ = ("_action", "_latch", "_run")
+
+    def __init__(self, latch: Latch[Any], action: Callable[[], object]) -> None:
+        self._latch = latch
+        self._action: Callable[[], object] | None = action
+        self._run = current_trio_token()
+        latch.add(self, self._notify, True)
+
+    def _notify(self, direct: bool) -> None:
+        if direct and current_trio_token() is self._run:
+            self._act()
+            return
+        try:
+            self._run.run_sync_soon(self._act)
+        except trio.RunFinishedError:
+            pass
+
+    def _act(self) -> None:
+        if self._action is not None:
+            self._action()
+
+    def close(self) -> None:
+        self._action = None
+        self._latch.remove(self)

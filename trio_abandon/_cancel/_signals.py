@@ -1,0 +1,79 @@
+"""Cancelling a token on a signal."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any
+
+from trio.lowlevel import enable_ki_protection
+
+from .._checks import check_type
+from ._cancellation import describe_origin
+from ._token import CancelToken
+
+
+def cancel_on_signals(
+    token: CancelToken, *signals: int
+) -> AbstractContextManager[None, None]:
+    """Cancel `token` when one of `signals` arrives: by default SIGINT or SIGTERM.
+
+    The reason is the `signal.Signals` member. A second signal meets the earlier
+    handler, so a second Ctrl-C still raises `KeyboardInterrupt`. The earlier handlers
+    are restored on exit. It works with or without Trio, on the main thread only.
+    """
+    check_type("token", token, CancelToken)
+    members = []
+    for number in signals or (signal.SIGINT, signal.SIGTERM):
+        if not isinstance(number, int):
+            raise TypeError(f"signals must be signal numbers, not {number!r}")
+        try:
+            members.append(signal.Signals(number))
+        except ValueError:
+            raise ValueError(f"signals holds the unknown signal {number!r}") from None
+    return _CancelOnSignals(token, list(dict.fromkeys(members)))
+
+
+class _CancelOnSignals:
+    def __init__(self, token: CancelToken, signals: list[signal.Signals]) -> None:
+        self._token = token
+        self._signals = signals
+        self._earlier: dict[int, Any] = {}
+        self._first = threading.Lock()  # only ever tried, so safe in a handler
+
+    @enable_ki_protection
+    def __enter__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            raise RuntimeError("cancel_on_signals() works on the main thread only")
+        for member in self._signals:
+            # None is a handler that was installed from C and cannot be put back.
+            self._earlier[member] = signal.getsignal(member) or signal.SIG_DFL
+            try:
+                signal.signal(member, self._handle)
+            except (OSError, ValueError) as exc:
+                del self._earlier[member]
+                self.__exit__()
+                raise ValueError(
+                    f"signals holds {member.name}, which cannot be caught"
+                ) from exc
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._first.acquire(blocking=False):
+            self._token._cancel(signal.Signals(number), describe_origin(frame))
+            return
+        # Pass it on instead of restoring the handlers here: a block nested in this
+        # one may have installed its own since.
+        earlier = self._earlier[number]
+        if callable(earlier):
+            earlier(number, frame)
+        elif earlier == signal.SIG_DFL:
+            ours = signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            signal.signal(number, ours)  # the default action was not fatal
+
+    @enable_ki_protection
+    def __exit__(self, *exc_info: object) -> None:
+        for number, earlier in self._earlier.items():
+            signal.signal(number, earlier)

@@ -1,0 +1,79 @@
+"""Cancelling a token when progress stops."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import AbstractAsyncContextManager
+from types import TracebackType
+from typing import final
+
+import trio
+from trio.lowlevel import checkpoint_if_cancelled, current_clock, enable_ki_protection
+
+from .._checks import check_number, check_type
+from ._cancellation import check_reason, describe_origin
+from ._companion import Companion
+from ._token import CancelToken
+
+
+@final
+class Watchdog:
+    """What `stall_watchdog` yields."""
+
+    def __init__(self) -> None:
+        self._clock = current_clock()
+        self.feed()
+
+    def feed(self) -> None:
+        """Report progress. Safe from any thread, and harmless after the block."""
+        self._last_fed = self._clock.current_time()
+
+
+def stall_watchdog(
+    token: CancelToken, seconds: float, reason: object = "stall-watchdog"
+) -> AbstractAsyncContextManager[Watchdog, None]:
+    """Cancel `token` with `reason` once `seconds` pass without a ``feed()``.
+
+    It cancels the token, not the block: pair it with `CancelToken.move_on_cancel`.
+    Errors leave the block ungrouped, and leaving it is a checkpoint.
+    """
+    check_type("token", token, CancelToken)
+    check_number("seconds", seconds)
+    check_reason(reason)
+    return _StallWatchdog(token, seconds, reason, describe_origin(sys._getframe(1)))
+
+
+class _StallWatchdog:
+    def __init__(
+        self, token: CancelToken, seconds: float, reason: object, origin: str
+    ) -> None:
+        self._token = token
+        self._seconds = seconds
+        self._reason = reason
+        self._origin = origin
+
+    @enable_ki_protection
+    async def __aenter__(self) -> Watchdog:
+        # Shielded, because a cancelled block can still stall in its cleanup.
+        self._companion = Companion("stall_watchdog", shield=True)
+        self._watchdog = Watchdog()
+        await self._companion.start(self._watch)
+        return self._watchdog
+
+    async def _watch(self) -> None:
+        fed = None
+        while fed != self._watchdog._last_fed:
+            fed = self._watchdog._last_fed
+            await trio.sleep_until(fed + self._seconds)
+        self._token._cancel(self._reason, self._origin)
+
+    @enable_ki_protection
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc: BaseException | None,
+        tb: TracebackType | None,
+    ) -> None:
+        await self._companion.stop()
+        if exc is None:
+            await checkpoint_if_cancelled()

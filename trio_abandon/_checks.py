@@ -1,0 +1,109 @@
+"""Argument checks that fail at the call and name the argument."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Coroutine
+from types import CoroutineType
+from typing import Any
+
+from trio.lowlevel import in_trio_run
+
+
+def require_trio(what: str) -> None:
+    if not in_trio_run():
+        raise RuntimeError(
+            f"{what} needs Trio running on this thread; it does not work under"
+            " asyncio or in a worker thread"
+        )
+
+
+def check_type(name: str, value: object, expected: type) -> None:
+    if not isinstance(value, expected):
+        raise TypeError(f"{name} must be a {expected.__name__}, not {value!r}")
+
+
+def check_number(name: str, value: object, *, positive: bool = False) -> None:
+    """Accept a time, rate or amount: not negative and not NaN."""
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not (value > 0 if positive else value >= 0):
+        bound = "more than 0" if positive else "0 or more"
+        raise ValueError(f"{name} must be {bound}, not {value!r}")
+
+
+def check_count(name: str, value: object, *, allow_inf: bool = False) -> None:
+    """Accept an integer of 1 or more."""
+    if allow_inf and value == math.inf:
+        return
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be 1 or more, not {value!r}")
+
+
+def check_callable(name: str, fn: object) -> None:
+    if callable(fn):
+        return
+    if isinstance(fn, Coroutine):
+        fn.close()  # or "never awaited" would follow this error
+        raise TypeError(
+            f"{name} must be a function, not the coroutine object {fn!r}:"
+            " pass fn, not fn(...)"
+        )
+    raise TypeError(f"{name} must be a function, not {fn!r}")
+
+
+def check_callables(name: str, fns: tuple[object, ...]) -> None:
+    """Check them all, so that every coroutine object among them is closed."""
+    for fn in fns:
+        if not callable(fn):
+            for other in fns:
+                if isinstance(other, Coroutine):
+                    other.close()
+            check_callable(name, fn)
+
+
+def check_sync_fn(name: str, fn: object) -> None:
+    check_callable(name, fn)
+    if inspect.iscoroutinefunction(fn):
+        raise _not_sync(name, fn)
+
+
+def call_sync(name: str, fn: Callable[..., Any], *args: object) -> Any:
+    """Call `fn`, and refuse what `check_sync_fn` cannot see: a hidden coroutine."""
+    result = fn(*args)
+    if isinstance(result, CoroutineType):
+        result.close()
+        raise _not_sync(name, fn)
+    return result
+
+
+def _not_sync(name: str, fn: object) -> TypeError:
+    return TypeError(f"{name} must be a sync function, but {name_of(fn)!r} is async")
+
+
+def call_async(
+    name: str, fn: Callable[..., object], args: tuple[object, ...]
+) -> Coroutine[Any, Any, Any]:
+    """Return the coroutine of ``fn(*args)``, not yet started.
+
+    As in Trio, only the call can tell: a plain ``lambda`` may return a coroutine.
+    """
+    if not callable(fn):
+        check_callable(name, fn)
+    coro = fn(*args)
+    if type(coro) is CoroutineType or isinstance(coro, Coroutine):
+        return coro
+    raise TypeError(
+        f"{name} must be an async function, but {name_of(fn)!r} returned"
+        f" {type(coro).__name__!r}, not a coroutine"
+    )
+
+
+def name_of(fn: object) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return str(getattr(fn, "__qualname__", type(fn).__qualname__))
