@@ -1,0 +1,43 @@
+"""Dependable cancellation for Trio."""
+
+from . import to_thread
+from ._cancel._errors import TokenCancelled, cancel_reason, is_cancellation
+from ._cancel._open_token import open_token
+from ._cancel._signals import cancel_on_signals
+from ._cancel._token import CancelToken, Registration
+from ._cancel._watchdog import stall_watchdog
+from ._scope._as_completed import as_completed
+from ._scope._errors import NoResult, Rejected, ScopeFailed
+from ._scope._gather import gather
+from ._scope._joiners import Joiner
+from ._scope._map import map_concurrently
+from ._scope._open_scope import open_scope
+from ._scope._race import race
+from ._scope._scope import Scope
+from ._scope._scoped_value import ScopedValue
+from ._scope._subtask import Subtask, SubtaskState
+
+__all__ = [
+    "CancelToken",
+    "Joiner",
+    "NoResult",
+    "Registration",
+    "Rejected",
+    "Scope",
+    "ScopeFailed",
+    "ScopedValue",
+    "Subtask",
+    "SubtaskState",
+    "TokenCancelled",
+    "as_completed",
+    "cancel_on_signals",
+    "cancel_reason",
+    "gather",
+    "is_cancellation",
+    "map_concurrently",
+    "open_scope",
+    "open_token",
+    "race",
+    "stall_watchdog",
+    "to_thread",
+]

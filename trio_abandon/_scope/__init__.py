@@ -1,0 +1,1 @@
+"""Scopes: nurseries with a policy. Uses `_cancel`."""

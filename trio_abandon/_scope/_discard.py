@@ -1,0 +1,40 @@
+"""Handing a value that nobody will get to the user's ``discard``."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import trio
+from trio.lowlevel import disable_ki_protection
+
+from .._log import logger
+
+Discard: TypeAlias = Callable[[Any], object]
+
+
+@disable_ki_protection
+async def discard_value(
+    discard: Discard, value: object, timeout: float, subtask_name: str
+) -> None:
+    """Run `discard` shielded. Only Ctrl-C and its like come out."""
+    with trio.move_on_after(timeout, shield=True) as limit:
+        try:
+            result = discard(value)
+            if inspect.isawaitable(result):
+                await result
+        except* Exception as errors:
+            # Raised bare, an error arrives here in a nameless group of one.
+            error = errors if errors.message else errors.exceptions[0]
+            logger.error(
+                "discard failed on the value of subtask %r",
+                subtask_name,
+                exc_info=error,
+            )
+    if limit.cancelled_caught:
+        logger.error(
+            "discard timed out after %g s on the value of subtask %r",
+            timeout,
+            subtask_name,
+        )

@@ -1,0 +1,144 @@
+"""Every call that has not ended, in the whole process.
+
+A worker takes its own call off the books, so they stay right when the Trio run that
+made the call is long gone.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import trio
+
+from .._checks import require_trio
+
+if TYPE_CHECKING:
+    from ._call import Call
+
+#: How long the interpreter's exit waits, in all, for cleanups that are under way.
+EXIT_WAIT = 1.0
+
+#: Guards the books below, every limiter's, and each call's state. It is never held
+#: around user code, and never taken in a signal handler. It is reentrant because
+#: a finalizer can run at any allocation.
+lock = threading.RLock()
+
+#: Waiting, running and abandoned calls, oldest first.
+calls: dict[Call, None] = {}
+
+_hooks_installed = False
+
+
+@dataclass(frozen=True)
+class CallStatistics:
+    """How many calls are in each state."""
+
+    #: Calls that have a slot and a caller.
+    running: int
+    #: Calls that wait for a slot.
+    waiting: int
+    #: Calls whose caller has left, and whose worker or hooks have not ended.
+    abandoned: int
+
+
+@dataclass(frozen=True)
+class AbandonedCall:
+    """A snapshot of one abandoned call."""
+
+    #: The ``thread_name``, or else the function's name.
+    name: str
+    #: Real seconds since the call was made.
+    age: float
+    #: Why its caller left.
+    reason: object
+    #: Where the worker is now; if it has ended, where the hook is.
+    stack: traceback.StackSummary
+
+
+def add(call: Call) -> None:
+    """Enter `call` in the books. Hold `lock`."""
+    global _hooks_installed
+    if not _hooks_installed:
+        _hooks_installed = True
+        atexit.register(_wait_for_cleanups)
+        if sys.platform != "win32":
+            os.register_at_fork(
+                before=lock.acquire,
+                after_in_parent=lock.release,
+                after_in_child=_forget_parent,
+            )
+    calls[call] = None
+
+
+def snapshot() -> list[Call]:
+    with lock:
+        return list(calls)
+
+
+def _forget_parent() -> None:
+    """The parent's threads do not exist in a forked child."""
+    for call in calls:
+        if call.limiter is not None:
+            call.limiter._forget(call)
+    calls.clear()
+    lock.release()
+
+
+def _wait_for_cleanups() -> None:
+    """Workers are daemon threads, which would die with their cleanup half done."""
+    deadline = time.monotonic() + EXIT_WAIT
+    for call in snapshot():
+        call.wait_for_cleanup(deadline)
+
+
+def count(include: Callable[[Call], bool]) -> CallStatistics:
+    with lock:
+        states = [call.status() for call in calls if include(call)]
+    return CallStatistics(
+        states.count("running"), states.count("waiting"), states.count("abandoned")
+    )
+
+
+def describe_abandoned(include: Callable[[Call], bool]) -> list[AbandonedCall]:
+    return [
+        AbandonedCall(call.name, call.age(), call.reason, call.stack())
+        for call in snapshot()
+        if call.abandoned and include(call)
+    ]
+
+
+async def wait_abandoned(include: Callable[[Call], bool]) -> None:
+    require_trio("wait_abandoned_done()")
+    await trio.lowlevel.checkpoint()
+    while left := [call for call in snapshot() if call.abandoned and include(call)]:
+        for call in left:
+            await call.done.wait()
+
+
+def statistics() -> CallStatistics:
+    """Count the process's ``running``, ``waiting`` and ``abandoned`` calls."""
+    return count(lambda call: True)
+
+
+def abandoned_calls() -> list[AbandonedCall]:
+    """List the process's abandoned calls, oldest first.
+
+    Each has a ``name``, an ``age``, a ``reason`` and a live ``stack``.
+    """
+    return describe_abandoned(lambda call: True)
+
+
+async def wait_abandoned_done() -> None:
+    """Wait until no abandoned call is left in the process, hooks included.
+
+    A stuck call may never end, so put a timeout around this.
+    """
+    await wait_abandoned(lambda call: True)

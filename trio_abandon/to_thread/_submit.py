@@ -1,0 +1,154 @@
+"""`submit`: an abandonable call for code with no Trio running."""
+
+from __future__ import annotations
+
+import contextvars
+import sys
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from typing import TypeVar, TypeVarTuple, final
+
+from trio.lowlevel import enable_ki_protection
+
+from .._cancel._cancellation import describe_origin
+from .._cancel._errors import TokenCancelled
+from .._cancel._futures import cancel_when_set
+from .._cancel._token import CancelToken
+from .._checks import check_number, check_sync_fn, check_type, name_of
+from ._call import Call
+from ._hooks import make_hooks
+from ._limiter import AbandonLimiter, current_default_limiter
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+
+@enable_ki_protection
+def submit(
+    sync_fn: Callable[[*Ts], T],
+    *args: *Ts,
+    token: CancelToken | None = None,
+    on_abandon: Callable[[], object] | None = None,
+    repeat_every: float | None = None,
+    discard: Callable[[T], object] | None = None,
+    wait_on_abandon: float = 0,
+    interrupt_sockets: bool = False,
+    limiter: AbandonLimiter | None = None,
+    thread_name: str | None = None,
+) -> Future[T]:
+    """Start ``sync_fn(*args)`` in a worker thread, and return a future. Never blocks.
+
+    The future's ``cancel()`` succeeds even while the call runs. On that or on `token`,
+    the worker is abandoned, whoever waits on the future wakes at once, and
+    ``result()`` raises `~concurrent.futures.CancelledError` from `TokenCancelled`.
+    From a signal handler, cancel the token and not the future.
+
+    The other options are those of `run_sync`. With `wait_on_abandon`, it is
+    ``result()`` and ``exception()`` that wait before they raise.
+
+    Raises:
+        TooManyAbandoned: The limiter is at ``max_abandoned``. A call that is refused
+            later, while it waits for a slot, gets this error through its future.
+    """
+    check_sync_fn("sync_fn", sync_fn)
+    hooks = make_hooks(on_abandon, repeat_every, discard, interrupt_sockets)
+    check_number("wait_on_abandon", wait_on_abandon)
+    if token is not None:
+        check_type("token", token, CancelToken)
+    if limiter is None:
+        limiter = current_default_limiter()
+    check_type("limiter", limiter, AbandonLimiter)
+    if thread_name is None:
+        thread_name = name_of(sync_fn)
+    check_type("thread_name", thread_name, str)
+
+    call = Call(sync_fn, args, thread_name, hooks, limiter)
+    future: _CallFuture[T] = _CallFuture(call, token, wait_on_abandon)
+    if future._follow_token():
+        return future
+    try:
+        if call.request(future._admit):
+            future._start()
+        if token is not None:
+            cancel_when_set(token._state, future, future._follow_token)
+    except BaseException as exc:  # the caller gets no future to cancel
+        call.abandon(type(exc).__name__, describe_origin(None))
+        raise
+    return future
+
+
+@final
+class _CallFuture(Future[T]):
+    """Stays pending in the eyes of `Future`, which would refuse to cancel otherwise."""
+
+    def __init__(self, call: Call, token: CancelToken | None, wait: float) -> None:
+        super().__init__()
+        self._call = call
+        self._token = token
+        self._wait = wait
+        self._context = contextvars.copy_context()
+        self.add_done_callback(_wake_waiters)
+
+    def _start(self) -> None:
+        self._call.start(self._context, self._finished)
+
+    def _admit(self, error: Exception | None) -> None:
+        # The limiter is in a loop over its queue. `withdraw` leaves the next call to
+        # that loop, where `abandon` would recurse once for every waiting call.
+        if self._token is not None and self._token.cancelled:
+            if self._call.withdraw():
+                super().cancel()
+            return
+        if error is None:
+            try:
+                self._start()
+            except RuntimeError as exc:
+                error = exc
+        if error is not None and self._call.withdraw():
+            self.set_exception(error)
+
+    def _finished(self) -> None:
+        # The worker may have seen the token before our own listener did.
+        if not self._follow_token() and (result := self._call.take()) is not None:
+            value, error = result
+            if error is None:
+                self.set_result(value)
+            else:
+                self.set_exception(error)
+
+    def _follow_token(self) -> bool:
+        record = None if self._token is None else self._token._state.get()
+        return record is not None and self._cancel(record.reason, record.origin)
+
+    def _cancel(self, reason: object, origin: str) -> bool:
+        self._call.abandon(reason, origin)
+        # A reason means that this cancel or an earlier one beat the result.
+        return self._call.reason is not None and super().cancel()
+
+    @enable_ki_protection
+    def cancel(self) -> bool:
+        origin = describe_origin(sys._getframe(1))
+        return self._cancel("future cancelled", origin) or self.cancelled()
+
+    def running(self) -> bool:
+        return self._call.admitted and not self.done()
+
+    def result(self, timeout: float | None = None) -> T:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        try:
+            return super().exception(timeout)
+        except CancelledError:
+            self._call.done.wait_sync(self._wait)
+        token, reason = self._token, self._call.reason
+        if token is None or (reason is not None and reason is not token.reason):
+            token = self._call.token
+        raise CancelledError from TokenCancelled(token)
+
+
+def _wake_waiters(future: Future[T]) -> None:
+    """`concurrent.futures.wait` ignores a cancelled future until this is called."""
+    if future.cancelled():
+        future.set_running_or_notify_cancel()
