@@ -1,0 +1,1 @@
+"""Find cancellation bugs in tests."""
