@@ -6,6 +6,7 @@ from ._cancel._open_token import open_token
 from ._cancel._signals import cancel_on_signals
 from ._cancel._token import CancelToken, Registration
 from ._cancel._watchdog import stall_watchdog
+from ._dump._walk import dump
 from ._scope._as_completed import as_completed
 from ._scope._errors import NoResult, Rejected, ScopeFailed
 from ._scope._gather import gather
@@ -32,6 +33,7 @@ __all__ = [
     "as_completed",
     "cancel_on_signals",
     "cancel_reason",
+    "dump",
     "gather",
     "is_cancellation",
     "map_concurrently",

@@ -1,0 +1,1 @@
+"""`dump()`: a snapshot of what is running. Nothing else in the package uses this."""
