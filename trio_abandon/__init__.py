@@ -7,6 +7,9 @@ from ._cancel._signals import cancel_on_signals
 from ._cancel._token import CancelToken, Registration
 from ._cancel._watchdog import stall_watchdog
 from ._dump._walk import dump
+from ._hedge._hedge import hedge
+from ._hedge._hedger import Hedger
+from ._hedge._rate_limiter import RateLimited, RateLimiter
 from ._scope._as_completed import as_completed
 from ._scope._errors import NoResult, Rejected, ScopeFailed
 from ._scope._gather import gather
@@ -20,8 +23,11 @@ from ._scope._subtask import Subtask, SubtaskState
 
 __all__ = [
     "CancelToken",
+    "Hedger",
     "Joiner",
     "NoResult",
+    "RateLimited",
+    "RateLimiter",
     "Registration",
     "Rejected",
     "Scope",
@@ -35,6 +41,7 @@ __all__ = [
     "cancel_reason",
     "dump",
     "gather",
+    "hedge",
     "is_cancellation",
     "map_concurrently",
     "open_scope",

@@ -1,0 +1,1 @@
+"""Hedging and rate limiting. Uses `_scope`."""
