@@ -101,7 +101,7 @@ async def test_a_thread_is_under_its_caller_and_then_at_the_top(blocker, mock_cl
     assert "self.released.wait()" in sources(thread)
     blocker.released.set()
     await to_thread.wait_abandoned_done()
-    assert "'query'" not in str(dump())
+    assert "query" not in [n["name"] for n in nodes(json.loads(dump().to_json()))]
 
 
 def test_without_trio_it_lists_threads(blocker):

@@ -21,8 +21,8 @@ from ._errors import NoResult
 from ._feed import Feed, ItemSubtask
 from ._joiners import Joiner
 from ._open_scope import open_scope
-from ._scope import Scope
-from ._subtask import FAILED, Subtask
+from ._scope import NOTHING, Scope
+from ._subtask import Subtask
 
 ItemT = TypeVar("ItemT")
 T = TypeVar("T")
@@ -65,11 +65,16 @@ class _Completions(Joiner[Any, None]):
     def on_complete(self, subtask: Subtask[Any]) -> bool:
         if isinstance(subtask, ItemSubtask):
             self._ready.append(subtask)
-        else:  # the subtask that pulls the items
-            self._input_ended = True
-            self._input_failed = subtask._state is FAILED
+        else:
+            self._input_failed = True
         self._readers.unpark_all()
         return self._input_failed
+
+    async def _pull(self, scope: Scope[None]) -> object:
+        await self._feed.run(scope)
+        self._input_ended = True
+        self._readers.unpark_all()
+        return NOTHING  # or `discard` would get this subtask's value
 
     def result(self) -> None:
         if self._input_failed:
@@ -113,7 +118,7 @@ class _Block:
     @enable_ki_protection
     async def __aenter__(self) -> _Completions:
         self._done._scope = scope = await self._inner.__aenter__()
-        scope.fork(self._done._feed.run, scope, name="items")
+        scope.fork(self._done._pull, scope, name="items")
         return self._done
 
     @enable_ki_protection

@@ -341,14 +341,16 @@ class Scope(Generic[R_co]):
         else:
             interrupt = None if isinstance(rest, trio.Cancelled) else rest
         if interrupt is not None:
-            while isinstance(interrupt, BaseExceptionGroup):
-                interrupt = interrupt.exceptions[0]
             self._broken |= error is not None
-            self._stop(Stop.ERROR, type(interrupt).__name__)
+            self._stop(Stop.ERROR, type(_first_leaf(interrupt)).__name__)
         elif self._stop_cause is not None:
             # Our own cancellation has done its work. If an enclosing scope was
             # cancelled as well, the checkpoint at the end of the block says so.
             rest = None
+        elif rest is not None:
+            # One `Cancelled` says as much as a tree of them, and Trio recurses over
+            # the tree at every level of a deep nest.
+            rest = _first_leaf(rest)
         return error, rest
 
     def _poll(self) -> None:
@@ -384,6 +386,12 @@ class Scope(Generic[R_co]):
         """Make a finished subtask's value or error the caller's business."""
         self._owned.pop(subtask, None)
         self._failures.pop(subtask, None)
+
+
+def _first_leaf(exc: BaseException) -> BaseException:
+    while isinstance(exc, BaseExceptionGroup):
+        exc = exc.exceptions[0]
+    return exc
 
 
 def _identity(coro: Coro) -> Coro:

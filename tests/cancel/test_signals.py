@@ -1,0 +1,147 @@
+"""Tokens under real signals."""
+
+import itertools
+import random
+import signal
+import sys
+import threading
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import trio
+
+from trio_abandon import CancelToken, TokenCancelled, cancel_on_signals, open_scope
+
+from ..helpers import PATIENCE, posix_only, run_script
+
+pytestmark = posix_only
+
+
+@contextmanager
+def handling(number, handler):
+    earlier = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(number, earlier)
+
+
+def alarm_soon(rng):
+    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 3e-4))
+
+
+def test_the_first_signal_cancels_and_the_second_meets_the_earlier_handler():
+    token, before = CancelToken(), signal.getsignal(signal.SIGTERM)
+    with handling(signal.SIGINT, signal.default_int_handler):
+        with cancel_on_signals(token):
+            signal.raise_signal(signal.SIGTERM)
+            assert token.reason is signal.SIGTERM
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGTERM) is before
+
+
+def test_a_second_signal_with_a_fatal_default_kills():
+    done = run_script("""
+        import signal, trio_abandon
+        with trio_abandon.cancel_on_signals(trio_abandon.CancelToken()):
+            signal.raise_signal(signal.SIGTERM)
+            print("survived one", flush=True)
+            signal.raise_signal(signal.SIGTERM)
+    """)
+    assert (done.returncode, done.stdout) == (-signal.SIGTERM, "survived one\n")
+
+
+@pytest.mark.parametrize("earlier", [signal.SIG_IGN, signal.SIG_DFL])
+def test_nested_blocks_take_one_signal_each(earlier):
+    outer, inner = CancelToken(), CancelToken()
+    with handling(signal.SIGURG, earlier):  # whose default is to do nothing
+        with cancel_on_signals(outer, signal.SIGURG, signal.SIGURG):
+            with cancel_on_signals(inner, int(signal.SIGURG)):
+                signal.raise_signal(signal.SIGURG)
+                assert (inner.cancelled, outer.cancelled) == (True, False)
+                signal.raise_signal(signal.SIGURG)
+                assert outer.cancelled
+                signal.raise_signal(signal.SIGURG)
+        assert signal.getsignal(signal.SIGURG) is earlier
+
+
+def test_bad_arguments_leave_the_handlers_alone():
+    token, before = CancelToken(), signal.getsignal(signal.SIGINT)
+    with pytest.raises(ValueError, match="SIGKILL, which cannot be caught"):
+        with cancel_on_signals(token, signal.SIGINT, signal.SIGKILL):
+            pass
+    assert signal.getsignal(signal.SIGINT) is before
+    with pytest.raises(TypeError, match=r"^signals must"):
+        cancel_on_signals(token, "SIGINT")
+    with pytest.raises(ValueError, match="unknown signal 999"):
+        cancel_on_signals(token, 999)
+    with pytest.raises(TypeError, match=r"^token must"):
+        cancel_on_signals(signal.SIGINT)
+    with (
+        ThreadPoolExecutor(1) as pool,
+        pytest.raises(RuntimeError, match="main thread"),
+    ):
+        pool.submit(cancel_on_signals(token).__enter__).result()
+
+
+def test_a_signal_during_on_cancel_dispose_or_cancel():
+    rng, wins = random.Random(0), []
+    with handling(signal.SIGALRM, lambda *_: wins.append(token.cancel("signal"))):
+        for _ in range(3000):
+            token, calls, added = CancelToken(), [], 0
+            wins.clear()
+            alarm_soon(rng)
+            for added in range(1, rng.randrange(2, 40)):
+                token.on_cancel(partial(calls.append, added))
+                token.on_cancel(int).dispose()
+            wins.append(token.cancel("main"))
+            while len(wins) < 2:
+                pass
+            assert sorted(wins) == [False, True]
+            assert sorted(calls) == list(range(1, added + 1))
+
+
+async def test_signals_that_land_anywhere_in_a_busy_run():
+    async def spin():
+        while True:
+            with trio.move_on_after(60), token.move_on_cancel():
+                await trio.lowlevel.checkpoint()
+            await trio.lowlevel.checkpoint()
+
+    rng = random.Random(0)
+    with handling(signal.SIGALRM, lambda *_: token.cancel("signal")):
+        for _ in range(2000):
+            token = CancelToken()
+            alarm_soon(rng)
+            with pytest.raises(TokenCancelled), trio.fail_after(PATIENCE):
+                async with open_scope(token=token) as scope:
+                    scope.fork(spin)
+                    scope.fork(token.wait_cancelled)
+                    scope.fork(spin, token=CancelToken(token))
+                    await trio.sleep_forever()
+
+
+@pytest.mark.parametrize("varargs", [False, True])
+def test_a_signal_just_before_a_future_waits_still_wakes_it(varargs):
+    """The handler runs where `result()` has seen no result and is not yet waiting."""
+    token = CancelToken()
+    future = token.cancel_future(Future())
+    sent = itertools.count()
+
+    def profile(frame, event, arg):
+        if frame.f_code is threading.Condition.wait.__code__ and next(sent) == 0:
+            signal.raise_signal(signal.SIGUSR1)
+
+    handler = (lambda *_: token.cancel()) if varargs else (lambda n, f: token.cancel())
+    with handling(signal.SIGUSR1, handler):
+        sys.setprofile(profile)
+        try:
+            with pytest.raises(CancelledError):
+                future.result(timeout=1000)  # a lost wake-up trips the hang guard
+        finally:
+            sys.setprofile(None)

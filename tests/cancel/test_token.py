@@ -1,0 +1,230 @@
+import copy
+import enum
+import gc
+import sys
+import threading
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import trio
+from trio.testing import assert_checkpoints, wait_all_tasks_blocked
+
+from trio_abandon import CancelToken, TokenCancelled
+
+from ..helpers import PATIENCE, logged, succeed
+
+
+def test_the_first_reason_stays():
+    token = CancelToken()
+    assert (token.cancelled, token.reason, token.origin) == (False, None, None)
+    assert "not cancelled" in repr(token)
+    assert str(TokenCancelled(token)) == "cancelled"
+    token.raise_if_cancelled()
+    assert [token.cancel(0), token.cancel(0), token.cancel(1)] == [True, False, False]
+    assert (token.cancelled, token.reason) == (True, 0)
+    for _ in range(2):  # a catch-all does not use it up
+        with pytest.raises(TokenCancelled, match="reason '0' by thread") as caught:
+            token.raise_if_cancelled()
+    assert (caught.value.reason, caught.value.token) == (0, token)
+
+
+async def test_origin_names_the_task_or_thread_and_the_line():
+    token = CancelToken()
+    token.cancel()
+    line = sys._getframe().f_lineno - 1
+    task = trio.lowlevel.current_task().name
+    assert token.origin == f"task {task!r} at {__file__}:{line}"
+    assert token.reason == "unspecified"
+    token = CancelToken()
+    await trio.to_thread.run_sync(token.cancel, thread_name="ui")
+    assert token.origin.startswith("thread 'ui' at ")
+
+
+class Why(enum.Enum):
+    ESC = 1
+
+
+class Unprintable:
+    def __str__(self):
+        raise OSError
+
+
+@pytest.mark.parametrize(
+    ("reason", "text"), [(Why.ESC, "ESC"), (42, "42"), (Unprintable(), "Unprintable")]
+)
+async def test_trio_gets_the_reason_as_text(reason, text):
+    token = CancelToken()
+    with token.move_on_cancel():
+        token.cancel(reason)
+        with pytest.raises(trio.Cancelled) as caught:
+            await trio.lowlevel.checkpoint()
+    assert text in caught.value.reason
+    assert "Why" not in caught.value.reason
+    assert token.reason is reason
+
+
+def test_callbacks_run_once_in_order_and_a_bad_one_is_logged(caplog):
+    token, calls = CancelToken(), []
+    token.on_cancel(partial(calls.append, "first"))
+    token.on_cancel(lambda: 1 / 0)
+    with token.on_cancel(partial(calls.append, "left the block")):
+        pass
+    token.on_cancel(lambda: disposed.dispose())
+    disposed = token.on_cancel(partial(calls.append, "disposed"))
+    token.on_cancel(lambda: calls.append(threading.current_thread().name))
+    thread = threading.Thread(target=token.cancel, name="canceller")
+    thread.start()
+    thread.join()
+    token.cancel()
+    token.on_cancel(partial(calls.append, "at once")).dispose()
+    assert calls == ["first", "canceller", "at once"]
+    assert [(lvl, type(e)) for lvl, e in logged(caplog)] == [
+        ("ERROR", ZeroDivisionError)
+    ]
+
+
+def test_an_exit_in_a_callback_comes_out_after_the_rest_have_run():
+    token = CancelToken()
+    token.on_cancel(partial(sys.exit, 1))
+    token.on_cancel(partial(sys.exit, 2))
+    child = CancelToken(token)
+    with pytest.raises(SystemExit, match="1"):
+        token.cancel()
+    assert child.cancelled
+
+
+def test_a_child_follows_any_parent_and_no_parent_follows_it():
+    a, b = CancelToken(), CancelToken()
+    child, loner = CancelToken(a, b), CancelToken(a, a)
+    loner.cancel("own")
+    assert not a.cancelled
+    b.cancel("b")
+    a.cancel("a")
+    assert (child.reason, child.origin, loner.reason) == ("b", b.origin, "own")
+    assert CancelToken(CancelToken(), a, b).reason == "a"
+
+
+def test_a_chain_longer_than_the_recursion_limit():
+    root = token = CancelToken()
+    for _ in range(20_000):
+        token = CancelToken(token)
+    root.cancel("deep")
+    assert token.reason == "deep"
+
+
+def test_a_child_that_is_listened_to_survives_its_last_reference():
+    root, calls = CancelToken(), []
+    CancelToken(CancelToken(root)).on_cancel(partial(calls.append, "called"))
+    gc.collect()
+    root.cancel()
+    assert calls == ["called"]
+
+
+def dropped(parent, done):
+    CancelToken(CancelToken(parent))
+
+
+def cancelled(parent, done):
+    child = CancelToken(parent)
+    child.on_cancel(lambda: child)
+    child.cancel()
+
+
+def disposed_late(parent, done):
+    CancelToken(CancelToken(parent)).on_cancel(int).dispose()
+
+
+def born_cancelled(parent, done):
+    child = CancelToken(done, parent)
+    child.on_cancel(lambda: child)
+
+
+@pytest.mark.parametrize("finish", [dropped, cancelled, disposed_late, born_cancelled])
+def test_100_000_finished_children_leave_memory_flat(finish):
+    parent, done = CancelToken(), CancelToken()
+    done.cancel()
+    gc.collect()
+    before = sys.getallocatedblocks()
+    for _ in range(100_000):
+        finish(parent, done)
+    gc.collect()
+    assert sys.getallocatedblocks() - before < 2000
+
+
+def test_cancel_future():
+    token, release = CancelToken(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(release.wait, PATIENCE)
+        queued = token.cancel_future(pool.submit(int))
+        token.cancel()
+        assert queued.cancelled()
+        release.set()
+    assert running.result() is True
+    assert token.cancel_future(Future()).cancelled()
+
+
+def test_the_token_lets_go_of_a_future_that_is_done():
+    token = CancelToken()
+    future = token.cancel_future(Future())
+    future.set_result(1)
+    ref = weakref.ref(future)
+    del future
+    assert ref() is None
+
+
+def test_a_future_that_cannot_be_cancelled_is_logged(caplog):
+    class Broken(Future):
+        def cancel(self):
+            raise OSError
+
+    token = CancelToken()
+    token.cancel_future(Broken())
+    assert token.cancel()
+    assert [(lvl, type(e)) for lvl, e in logged(caplog)] == [("ERROR", OSError)]
+
+
+async def test_waiting_in_a_task():
+    token = CancelToken()
+
+    async def cancel_from_a_thread():
+        await wait_all_tasks_blocked()
+        await trio.to_thread.run_sync(token.cancel, Why.ESC)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(cancel_from_a_thread)
+        assert await token.wait_cancelled() is Why.ESC
+    with assert_checkpoints():
+        assert await token.wait_cancelled() is Why.ESC
+
+
+def test_waiting_in_a_thread():
+    token = CancelToken()
+    assert token.wait_cancelled_sync(0) is False
+    with ThreadPoolExecutor(2) as pool:
+        waits = [
+            pool.submit(token.wait_cancelled_sync, t) for t in [None, float("inf")]
+        ]
+        token.cancel()
+    assert [wait.result() for wait in waits] == [True, True]
+    assert token.wait_cancelled_sync(0) is True
+
+
+def test_bad_arguments():
+    token = CancelToken()
+    for call, error, match in [
+        (partial(CancelToken, [token]), TypeError, "parents must"),
+        (partial(token.cancel, None), ValueError, "^reason must"),
+        (partial(token.on_cancel, succeed), TypeError, "^callback must be a sync"),
+        (partial(token.on_cancel, None), TypeError, "^callback must"),
+        (partial(token.cancel_future, 3), TypeError, "^future must"),
+        (partial(token.wait_cancelled_sync, -1), ValueError, "^timeout must"),
+        (partial(token.move_on_cancel, grace=float("nan")), ValueError, "^grace must"),
+        (partial(token.fail_on_cancel, grace=None), TypeError, "^grace must"),
+        (partial(copy.copy, token), TypeError, "cannot be copied"),
+        (token.move_on_cancel().__enter__, RuntimeError, "needs Trio"),
+    ]:
+        with pytest.raises(error, match=match):
+            call()
+    assert not token.cancelled

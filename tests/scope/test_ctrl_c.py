@@ -1,0 +1,105 @@
+"""Ctrl-C in a scope ends the program as it does in a nursery."""
+
+import gc
+import random
+import signal
+import sys
+
+import pytest
+import trio
+
+from trio_abandon import Joiner, SubtaskState, open_scope
+
+from ..helpers import posix_only, run_script
+
+pytestmark = posix_only
+
+PROGRAM = """
+    import signal, trio
+    from trio_abandon import *
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    async def busy(*args):
+        signal.raise_signal(signal.SIGINT)
+        while True:
+            pass
+
+    async def idle(*args):
+        await trio.to_thread.run_sync(signal.raise_signal, signal.SIGINT)
+        await trio.sleep_forever()
+
+    async def nursery(fn):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(fn)
+
+    async def scope(fn, joiner, **options):
+        async with open_scope(joiner, **options) as scope:
+            scope.fork(fn)
+
+    async def completed(fn):
+        async with as_completed(fn, [1], limit=1) as done:
+            await anext(done)
+
+    for fn in [busy, idle]:
+        for main in [
+            nursery,
+            completed,
+            gather,
+            race,
+            lambda fn: map_concurrently(fn, [1], limit=1),
+            lambda fn: scope(fn, None, limiter=trio.Semaphore(1), token=CancelToken()),
+            lambda fn: scope(fn, Joiner.await_all(), timeout=60),
+            lambda fn: scope(fn, Joiner.all_until(bool)),
+            lambda fn: scope(fn, Joiner.n_successful(1)),
+        ]:
+            try:
+                trio.run(main, fn)
+            except BaseException as exc:
+                print(type(exc).__name__, exc.exceptions)
+"""
+
+
+def test_every_kind_of_scope_raises_what_a_nursery_does():
+    done = run_script(PROGRAM)
+    assert done.stderr == ""
+    assert (
+        done.stdout.splitlines() == ["BaseExceptionGroup (KeyboardInterrupt(),)"] * 18
+    )
+
+
+def test_ctrl_c_at_a_random_moment_leaves_no_subtask_unsettled(monkeypatch):
+    async def nothing():
+        pass
+
+    async def churn():
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
+        while True:
+            async with open_scope(Joiner.await_all(), discard=id) as scope:
+                for _ in range(20):
+                    subtasks.append(scope.fork(nothing))
+
+    def ctrl_c(number, frame):
+        if frame.f_code is churn.__code__:
+            # CPython can drop any `__aexit__`, a nursery's too, if it raises between
+            # calling and awaiting it. No library can close that gap.
+            signal.setitimer(signal.ITIMER_REAL, 1e-5)
+        else:
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+    rng, unraisable = random.Random(0), []
+    monkeypatch.setattr(sys, "unraisablehook", unraisable.append)
+    earlier_int = signal.signal(signal.SIGINT, signal.default_int_handler)
+    earlier_alarm = signal.signal(signal.SIGALRM, ctrl_c)
+    try:
+        for _ in range(1000):
+            subtasks = []
+            with pytest.raises((KeyboardInterrupt, BaseExceptionGroup)) as caught:
+                trio.run(churn)
+            rest = BaseExceptionGroup("", [caught.value]).split(KeyboardInterrupt)[1]
+            assert rest is None
+            assert all(each.state is not SubtaskState.RUNNING for each in subtasks)
+    finally:
+        signal.signal(signal.SIGALRM, earlier_alarm)
+        signal.signal(signal.SIGINT, earlier_int)
+    gc.collect()
+    assert [each.exc_value for each in unraisable] == []
