@@ -1,0 +1,251 @@
+"""`HedgedTransport` over real sockets: no cancellation costs the pool anything."""
+
+import contextlib
+import gc
+import itertools
+import random
+import ssl
+
+import httpx
+import pytest
+import trio
+import trio.testing
+import trustme
+
+from trio_abandon import Hedger
+from trio_abandon.httpx import HedgedTransport
+
+from .hedge.http_server import serve
+from .helpers import PATIENCE
+
+
+@pytest.fixture(scope="module")
+def authority():
+    return trustme.CA()
+
+
+@pytest.fixture(scope="module")
+def server_tls(authority):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    return context
+
+
+@pytest.fixture(scope="module")
+def client_tls(authority):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.configure_trust(context)
+    return context
+
+
+@pytest.fixture
+def connect(client_tls):
+    """Opens a client that hedges after `delay`, and checks its pool at the end."""
+
+    @contextlib.asynccontextmanager
+    async def connect(server, size, delay=PATIENCE, max_attempts=2):
+        limits = httpx.Limits(max_connections=size, keepalive_expiry=None)
+        inner = httpx.AsyncHTTPTransport(verify=client_tls, limits=limits)
+        hedger = Hedger(budget=5, delay=delay)
+        transport = HedgedTransport(inner, hedger=hedger, max_attempts=max_attempts)
+        async with httpx.AsyncClient(
+            transport=transport, base_url=server.url, timeout=PATIENCE
+        ) as client:
+            client.hedger = hedger
+            yield client
+            pool = inner._pool
+            assert [each for each in pool.connections if not each.is_idle()] == []
+            assert "Requests: 0 active, 0 queued" in repr(pool)
+            await server.wait_connections(len(pool.connections))
+
+    # The collector would close a leaked socket before the server could tell.
+    gc.disable()
+    yield connect
+    gc.enable()
+
+
+async def hello(exchange):
+    await exchange.respond(200, "hello")
+
+
+async def endless(exchange):
+    await exchange.start()
+    await trio.sleep_forever()
+
+
+async def ticks(count):
+    for _ in range(count):
+        await trio.lowlevel.checkpoint()
+
+
+async def in_scope(scope, async_fn, *args):
+    with scope:
+        await async_fn(*args)
+
+
+async def test_the_winner_streams_on_and_the_loser_is_disconnected(connect):
+    order, more = itertools.count(), trio.Event()
+    loser_gone = trio.Event()
+
+    async def handler(exchange):
+        if next(order) == 0:
+            try:
+                await trio.sleep_forever()
+            finally:
+                loser_gone.set()
+        await exchange.start()
+        await more.wait()
+        await exchange.write(b"the body")
+        await exchange.end()
+
+    async with serve(handler) as server, connect(server, 2, delay=0) as client:
+        async with client.stream("GET", "/") as response:
+            await loser_gone.wait()
+            more.set()
+            assert await response.aread() == b"the body"
+
+
+async def test_a_failover_gets_the_only_slot_from_a_503(connect):
+    order = itertools.count()
+
+    async def handler(exchange):
+        await exchange.respond(503, f"busy {next(order)}")
+
+    async with serve(handler) as server, connect(server, 1, max_attempts=3) as client:
+        response = await client.get("/")
+    assert (response.status_code, response.text) == (503, "busy 2")
+
+
+async def test_a_dropped_connection_fails_over(connect):
+    order = itertools.count()
+
+    async def handler(exchange):
+        if next(order):
+            await hello(exchange)
+
+    async with serve(handler) as server, connect(server, 1) as client:
+        assert (await client.get("/")).text == "hello"
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+@pytest.mark.parametrize("secure", [False, True])
+async def test_a_cancellation_at_every_tick(connect, server_tls, secure, method):
+    async with serve(hello, server_tls if secure else None) as server:
+        for tick in itertools.count():
+            scope = trio.CancelScope()
+            async with connect(server, 1) as client, trio.open_nursery() as nursery:
+                nursery.start_soon(in_scope, scope, client.request, method, "/")
+                await ticks(tick)
+                scope.cancel()
+            if not scope.cancelled_caught:
+                break
+    assert tick > 5
+
+
+@pytest.mark.parametrize("secure", [False, True])
+async def test_a_cancellation_at_every_step_of_httpcore(connect, server_tls, secure):
+    async def cancelled_at(step):
+        steps = itertools.count()
+
+        async def trace(event, info):
+            if next(steps) == step:
+                scope.cancel()
+
+        async with connect(server, 1) as client:
+            with trio.CancelScope() as scope:
+                await client.get("/", extensions={"trace": trace})
+        return scope.cancel_called
+
+    async with serve(hello, server_tls if secure else None) as server:
+        step = 0
+        while await cancelled_at(step):
+            step += 1
+    assert step > 10
+
+
+@pytest.mark.parametrize("lead", range(-5, 6))
+async def test_a_queued_request_is_cancelled_as_a_slot_comes_free(connect, lead):
+    async def after(count, async_fn):
+        await ticks(count)
+        await async_fn()
+
+    async def trial(client):
+        holder = await client.send(client.build_request("GET", "/"), stream=True)
+        async with trio.open_nursery() as closer, trio.open_nursery() as queue:
+            for method in ("GET", "POST"):
+                queue.start_soon(client.request, method, "/")
+            await ticks(10)
+            closer.start_soon(after, -lead, holder.aclose)
+            await ticks(lead)
+            queue.cancel_scope.cancel()
+
+    async with serve(endless) as server:
+        for _ in range(8):  # Trio shuffles the tasks of a tick
+            async with connect(server, 1) as client:
+                await trial(client)
+
+
+async def test_a_queued_request_leaves_without_waiting_for_a_slot(connect):
+    async with serve(endless) as server, connect(server, 1) as client:
+        async with client.stream("GET", "/"), trio.open_nursery() as nursery:
+            for _ in range(20):
+                nursery.start_soon(client.get, "/")
+            await trio.testing.wait_all_tasks_blocked()
+            nursery.cancel_scope.cancel()
+            await trio.testing.wait_all_tasks_blocked()
+            assert not nursery.child_tasks
+
+
+@pytest.mark.parametrize(
+    "point", ["connect_tcp.complete", "start_tls.started", "start_tls.complete"]
+)
+async def test_an_error_in_the_callers_trace_leaks_no_socket(
+    connect, server_tls, point
+):
+    async def trace(event, info):
+        if event.endswith(point):
+            raise KeyError(event)
+
+    async with serve(hello, server_tls) as server, connect(server, 1) as client:
+        with pytest.raises(KeyError):
+            await client.get("/", extensions={"trace": trace})
+
+
+async def test_2000_streaming_calls_with_random_cancellation(connect):
+    rng, numbers = random.Random(0), iter(range(2000))
+    ends = {"read": 0, "closed unread": 0, "cancelled": 0}
+
+    async def handler(exchange):
+        await ticks(rng.choice([0, 0, 5, 60]))
+        await exchange.start(503 if rng.random() < 0.1 else 200)
+        for part in (b"a", b"b", b"c"):
+            await exchange.write(part)
+        await exchange.end()
+
+    async def call(client, cancel_scope):
+        end = "cancelled"
+        try:
+            async with client.stream("GET", "/") as response:
+                if rng.random() < 0.2:
+                    end = "closed unread"
+                else:
+                    assert await response.aread() == b"abc"
+                    end = "read"
+        finally:
+            ends[end] += 1
+        cancel_scope.cancel()
+
+    async def worker(client):
+        for _ in numbers:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(call, client, nursery.cancel_scope)
+                await ticks(rng.randrange(150))
+                nursery.cancel_scope.cancel()
+
+    async with serve(handler) as server, connect(server, 4, delay=0) as client:
+        async with trio.open_nursery() as nursery:
+            for _ in range(4):
+                nursery.start_soon(worker, client)
+    assert sum(ends.values()) == 2000
+    assert min(ends.values()) > 20, ends
+    assert client.hedger.statistics().hedges > 1000
