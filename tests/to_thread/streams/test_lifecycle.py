@@ -1,0 +1,273 @@
+"""What the three wrappers share: the books, closing, hooks and Ctrl-C."""
+
+import asyncio
+import signal
+import threading
+
+import pytest
+import trio
+
+from tests.helpers import PATIENCE, logged
+from trio_abandon import to_thread
+from trio_abandon.to_thread import _call, _operation
+
+from .tools import Steered, cancel_when_blocked, until
+
+
+def reader(file, **options):
+    stream = to_thread.wrap_reader(file, **options)
+    return stream, stream.receive_some
+
+
+def writer(file, **options):
+    stream = to_thread.wrap_writer(file, **options)
+
+    async def send():
+        await stream.send_all(b"x")
+        await stream.flush()
+
+    return stream, send
+
+
+def iterator(file):
+    channel = to_thread.wrap_iterator(file)
+    return channel, channel.receive
+
+
+ENDS = {reader: b"x", writer: 1, iterator: "x"}
+every_kind = pytest.mark.parametrize("kind", ENDS)
+hooked_kinds = pytest.mark.parametrize("kind", [reader, writer])
+reading_kinds = pytest.mark.parametrize("kind", [reader, iterator])
+
+
+@every_kind
+async def test_a_left_operation_is_listed_with_its_reason(kind):
+    file = Steered()
+    _, use = kind(file)
+    await cancel_when_blocked(use, reason="user-esc", once=lambda: file.steps)
+    [call] = to_thread.abandoned_calls()
+    assert (call.name, call.reason) == (f"wrap_{kind.__name__}(Steered)", "user-esc")
+    assert "_step" in [frame.name for frame in call.stack]
+    assert to_thread.statistics().abandoned == 1
+    file.give(ENDS[kind])
+    await to_thread.wait_abandoned_done()
+    assert to_thread.statistics().abandoned == 0
+
+
+async def test_idle_readers_take_no_running_slot():
+    files = [Steered() for _ in range(60)]
+    async with trio.open_nursery() as nursery:
+        for file in files:
+            nursery.start_soon(reader(file)[1])
+        await until(lambda: all(file.steps for file in files))
+        assert to_thread.statistics().running == 60
+        assert await to_thread.run_sync(int, "7") == 7
+        for file in files:
+            file.give(b"x")
+
+
+@every_kind
+async def test_at_the_cap_new_work_is_refused_but_not_resuming_or_closing(
+    kind, monkeypatch
+):
+    assert _operation.limiter.max_abandoned == 1000
+    monkeypatch.setattr(_operation, "limiter", to_thread.AbandonLimiter(40, 1))
+    stuck, later, idle = Steered(), Steered(ENDS[kind]), Steered()
+    _, resume = reader(stuck)
+    await cancel_when_blocked(resume)
+    _, use = kind(later)
+    with pytest.raises(to_thread.TooManyAbandoned, match=r"wrap_reader\(Steered\)"):
+        await use()
+    with pytest.raises(to_thread.TooManyAbandoned):
+        await to_thread.print("refused")
+    await kind(idle)[0].aclose()
+    assert idle.closed_once_off_this_thread()
+    stuck.give(b"kept")
+    assert await resume() == b"kept"
+    await use()
+    await to_thread.print(end="")
+    assert later.steps == 1
+
+
+@every_kind
+async def test_when_the_os_refuses_a_thread(kind, monkeypatch):
+    def refuse(*args):
+        raise RuntimeError("can't start new thread")
+
+    file = Steered(ENDS[kind])
+    stream, use = kind(file)
+    with monkeypatch.context() as patch:
+        patch.setattr(_call, "start_thread_soon", refuse)
+        with pytest.raises(RuntimeError, match="can't start"):
+            await use()
+    assert to_thread.statistics().running == 0
+    await use()
+    monkeypatch.setattr(_call, "start_thread_soon", refuse)
+    await stream.aclose()
+    assert (file.steps, len(file.closed_on)) == (1, 1)
+
+
+@reading_kinds
+async def test_aclose_wakes_the_reader_and_does_not_wait_for_the_worker(kind):
+    file = Steered()
+    stream, use = kind(file)
+
+    async def blocked():
+        with pytest.raises(trio.ClosedResourceError, match="another task closed"):
+            await use()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(blocked)
+        await until(lambda: file.steps)
+        with pytest.raises(trio.BusyResourceError):
+            await use()
+        await stream.aclose()
+    assert [call.reason for call in to_thread.abandoned_calls()] == ["closed"]
+    assert file.closed_on == []
+    file.give(ENDS[kind])
+    await to_thread.wait_abandoned_done()
+    assert file.closed_once_off_this_thread()
+
+
+@every_kind
+async def test_a_close_that_races_with_a_result(kind):
+    async def use_it():
+        try:
+            assert await use() in (ENDS[kind], None)
+        except trio.ClosedResourceError:
+            pass
+
+    for ticks in list(range(6)) * 30:
+        file = Steered(ENDS[kind])
+        stream, use = kind(file)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(use_it)
+            for _ in range(ticks):
+                await trio.lowlevel.checkpoint()
+            await stream.aclose()
+        await to_thread.wait_abandoned_done()
+        assert file.closed_once_off_this_thread()
+
+
+@every_kind
+async def test_an_error_in_close_is_raised(kind):
+    file = Steered()
+    file.close_error = OSError()
+    with pytest.raises(trio.BrokenResourceError) as caught:
+        await kind(file)[0].aclose()
+    assert caught.value.__cause__ is file.close_error
+
+
+@every_kind
+async def test_a_stuck_close_can_be_left(kind):
+    file = Steered()
+    file.close = file.__next__
+    assert await cancel_when_blocked(kind(file)[0].aclose)
+    assert to_thread.statistics().abandoned == 1
+    file.give(None)
+
+
+@hooked_kinds
+async def test_close_on_abandon(kind):
+    file = Steered(ENDS[kind])
+    _, use = kind(file, close_on_abandon=True)
+    await use()
+    assert await cancel_when_blocked(use)
+    with pytest.raises(trio.ClosedResourceError):
+        await use()
+    assert file.closed_on == []
+    file.give(ENDS[kind])
+    await to_thread.wait_abandoned_done()
+    assert file.closed_once_off_this_thread()
+
+
+@hooked_kinds
+@pytest.mark.parametrize("in_flight", [True, False])
+async def test_on_abandon_runs_once_and_ends_before_the_close(kind, in_flight):
+    file, seen, may_end = Steered(), [], threading.Event()
+
+    def hook():
+        file.give(ENDS[kind])
+        may_end.wait(PATIENCE)
+        seen.append((threading.current_thread(), list(file.closed_on)))
+
+    stream, use = kind(file, on_abandon=hook)
+    if in_flight:
+        await cancel_when_blocked(use)
+    else:
+        with trio.CancelScope(deadline=0):
+            await use()
+    await stream.aclose()
+    with trio.move_on_after(0.01):  # the worker's chance to close too early
+        await to_thread.wait_abandoned_done()
+    may_end.set()
+    await to_thread.wait_abandoned_done()
+    [(thread, closed_by_then)] = seen
+    assert thread is not threading.current_thread()
+    assert closed_by_then == []
+    assert file.closed_once_off_this_thread()
+
+
+async def test_aclose_runs_the_hook_only_for_a_read_in_flight():
+    idle, stuck = Steered(), Steered()
+    await reader(idle, on_abandon=idle.__next__)[0].aclose()
+    assert idle.steps == 0
+    stream, use = reader(stuck, on_abandon=lambda: stuck.give(b""))
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(lambda: expect_closed(use))
+        await until(lambda: stuck.steps)
+        await stream.aclose()
+    await to_thread.wait_abandoned_done()
+    assert stuck.closed_once_off_this_thread()
+
+
+async def expect_closed(use):
+    with pytest.raises(trio.ClosedResourceError):
+        await use()
+
+
+async def test_a_failing_hook_is_logged_on_a_file_with_no_close(caplog):
+    class Bare:
+        read = bytes
+
+    def hook():
+        raise error
+
+    error = OSError("not connected")
+    await trio.aclose_forcefully(to_thread.wrap_reader(Bare(), on_abandon=hook))
+    await to_thread.wait_abandoned_done()
+    assert logged(caplog) == [("ERROR", error)]
+
+
+@reading_kinds
+def test_ctrl_c_loses_nothing_even_to_the_next_run(kind):
+    file = Steered()
+    _, use = kind(file)
+
+    async def press():
+        await until(lambda: file.steps)
+        trio.lowlevel.current_trio_token().run_sync_soon(
+            signal.raise_signal, signal.SIGINT
+        )
+
+    async def main():
+        trio.lowlevel.spawn_system_task(press)
+        await use()
+
+    with pytest.raises(KeyboardInterrupt):
+        trio.run(main)
+    assert [call.reason for call in to_thread.abandoned_calls()] == [
+        "KeyboardInterrupt"
+    ]
+    file.give(ENDS[kind])
+    assert trio.run(use) == ENDS[kind]
+
+
+def test_under_asyncio_the_error_says_why():
+    calls = [to_thread.print, to_thread.input, to_thread.stdin().readline]
+    for kind in ENDS:
+        stream, use = kind(Steered())
+        calls += [use, stream.aclose]
+    for call in calls:
+        with pytest.raises(RuntimeError, match="needs Trio"):
+            asyncio.run(call())
