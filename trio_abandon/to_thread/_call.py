@@ -24,17 +24,21 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from trio.lowlevel import start_thread_soon
+import outcome
+import sniffio
+from trio.lowlevel import in_trio_run, start_thread_soon
 
-from .._cancel._errors import TokenCancelled
+from .._cancel._cancellation import Cancellation
+from .._cancel._errors import without_token
 from .._cancel._latch import Latch
 from .._cancel._token import CancelToken
 from .._checks import call_sync
 from .._log import logger
 from . import _registry
-from ._hooks import Hooks, run_hook
+from ._hooks import NO_HOOKS, Hooks, run_hook
 from ._limiter import AbandonLimiter, Admit
 from ._registry import lock
+from ._sockets import SocketWatch
 
 
 class _State(enum.Enum):
@@ -45,6 +49,7 @@ class _State(enum.Enum):
 
 
 _NEW, _RUNNING, _FINISHED, _CLOSED = _State
+_NO_RESULT = (None, None)
 
 
 class _Current(threading.local):
@@ -61,18 +66,10 @@ class Call:
     On the Trio thread, call its methods under Ctrl-C protection.
     """
 
-    admitted = False
-    abandoned = False
-    reason: object = None
-    #: The clock and the deadline behind `time_remaining`.
-    deadline: tuple[Callable[[], float], float] | None = None
-    #: The Trio task that waits for it, if one does.
-    task: object = None
+    # Only what most calls never touch has its default here, where access is slower.
 
-    _state = _NEW
-    _value: Any = None
-    _error: BaseException | None = None
-    _worker: int | None = None
+    #: A token that will have the call abandoned, perhaps only a moment later.
+    follows: CancelToken | None = None
     _helper: int | None = None
     _threads = 0  # how many still have work to do for an abandoned call
     _hooks_ran: Latch[bool] | None = None
@@ -89,13 +86,51 @@ class Call:
         self.name = name
         self.limiter = limiter
         self.created = time.monotonic()
-        #: The worker's `current_token()`.
-        self.token = CancelToken()
-        #: Set when the call is off the books, with no thread left working for it.
-        self.done: Latch[bool] = Latch()
+        self.admitted = False
+        self.abandoned = False
+        self.reason: object = None
+        #: The clock and the deadline behind `time_remaining`.
+        self.deadline: tuple[Callable[[], float], float] | None = None
+        #: The Trio task that waits for it, if one does.
+        self.task: object = None
         self._job: tuple[Callable[..., object], tuple[object, ...]] | None
         self._job = (sync_fn, args)
         self._hooks = hooks
+        self._state = _NEW
+        self._result: tuple[Any, BaseException | None] = _NO_RESULT
+        self._worker: int | None = None
+        self._token: CancelToken | None = None
+        self._done: Latch[bool] | None = None
+        self._sockets: SocketWatch | None = None
+        self._context: contextvars.Context | None = None
+        if type(self) is not Call:  # a subclass may keep the token its own way
+            self.token = CancelToken()
+        if hooks.interrupt_sockets:
+            self._sockets = SocketWatch(name, self.token)
+
+    # Most calls need neither of the next two.
+
+    @property
+    def done(self) -> Latch[bool]:
+        """Set when the call is off the books, with no thread left working for it."""
+        with lock:
+            if self._done is None:
+                self._done = Latch()
+                if self._state is _CLOSED:
+                    self._done.set(True)
+            return self._done
+
+    @property
+    def token(self) -> CancelToken:
+        """The worker's `current_token()`."""
+        with lock:
+            if self._token is None:
+                self._token = CancelToken()
+            return self._token
+
+    @token.setter
+    def token(self, token: CancelToken) -> None:
+        self._token = token
 
     # The caller's side.
 
@@ -111,80 +146,106 @@ class Call:
             return self.admitted
 
     def start(
-        self, context: contextvars.Context, finished: Callable[[], object]
+        self,
+        context: contextvars.Context,
+        finished: Callable[[], object],
+        *,
+        may_block: bool = False,
     ) -> None:
         """Run `work` with no Trio involved, then `finished`, on a cached thread.
 
-        If the OS refuses a thread, that error comes out and the call is still new.
+        Unless `finished` `may_block`, it runs when the thread is already on offer for
+        its next job. If the OS refuses a thread, that error comes out and the call is
+        still new.
         """
-        start_thread_soon(
-            lambda: context.run(self.work), lambda _: finished(), self.name
-        )
+        self._context = context
+        todo = [finished]  # emptied, as the traceback of an error keeps these frames
+
+        def job() -> None:
+            context.run(_outside_async, self.work)
+            if may_block:
+                todo.pop()()
+
+        def deliver(result: outcome.Outcome[None]) -> None:
+            result.unwrap()
+            if todo:
+                todo.pop()()
+
+        start_thread_soon(job, deliver, self.name)
 
     def take(self) -> tuple[Any, BaseException | None] | None:
         """Claim the value and the error, or get None if `abandon` came first."""
         with lock:
             if self._state is not _FINISHED or self.abandoned:
                 return None
-            self._close()
-        self.done.set(True)
-        return self._pop_result()
+            self._state = _CLOSED  # `work` has already left the limiter
+            _registry.calls.pop(self, None)
+        result, self._result = self._result, _NO_RESULT
+        self.task = None
+        self._let_go()
+        return result
 
     def withdraw(self) -> bool:
         """Close a call that has not started, without serving the limiter's queue."""
         with lock:
             if self._state is not _NEW:
                 return False
-            self._job = None
             self._close()
-        self.done.set(True)
+        self._let_go()
         return True
 
     def abandon(self, reason: object, origin: str) -> bool:
         """Leave the call to itself, without blocking. False if already settled."""
+        record, token = Cancellation.now(reason, origin), self.token._state
         with lock:
             state = self._state
             if state is _CLOSED or self.abandoned:
                 return False
+            # Whoever loses to us must find the reason in the token too.
+            token.claim(record)
             self.reason = reason
             if state is _NEW:
-                self._job = None
                 self._close()
             else:
-                job = self._mark_abandoned(state)
+                self._mark_abandoned(state)
+                needs_helper = state is _FINISHED or self._hooks_ran is not None
         try:
-            self.token._cancel(reason, origin)
+            token.notify(False)
         finally:
             if state is _NEW:
-                self.done.set(True)
-            elif job is not None:
-                self._start_helper(job, state)
+                self._let_go()
+            else:
+                if self._sockets is not None:
+                    self._sockets.interrupt()
+                if needs_helper:
+                    self._start_helper(state)
             if self.limiter is not None:
                 self.limiter._admit_waiting()
         return True
 
-    def _mark_abandoned(self, state: _State) -> Callable[[], None] | None:
-        """Return what a helper thread has to do, if anything."""
+    def _mark_abandoned(self, state: _State) -> None:
+        self._threads = 1
+        if state is _RUNNING:
+            self._worker_ended = Latch()
+            if self._hooks.on_abandon is not None:
+                self._threads = 2
+                self._hooks_ran = Latch()
         self.abandoned = True
         self.task = None
-        self._context = contextvars.copy_context()
         if self.limiter is not None:
             self.limiter._mark_abandoned(self)
-        self._threads = 1
-        if state is _FINISHED:
-            return self._dispose
-        self._worker_ended = Latch()
-        if self._hooks.on_abandon is None:
-            return None
-        self._threads = 2
-        self._hooks_ran = Latch()
-        return self._interrupt
 
-    def _start_helper(self, job: Callable[[], None], state: _State) -> None:
-        def help_() -> None:
+    def _start_helper(self, state: _State) -> None:
+        context = self._context
+        context = contextvars.copy_context() if context is None else context.copy()
+
+        def help_(repeat_every: float | None = self._hooks.repeat_every) -> None:
             self._helper = threading.get_ident()
             try:
-                self._context.run(job)
+                if state is _FINISHED:
+                    context.run(_outside_async, self._dispose)
+                else:
+                    context.run(_outside_async, self._interrupt, repeat_every)
             finally:
                 self._helper = None
                 self._thread_ended()
@@ -194,35 +255,43 @@ class Call:
             return
         try:
             start_thread_soon(help_, lambda _: None, f"cleanup of {self.name}")
-        except RuntimeError:
-            logger.exception("no thread for the cleanup of %r", self.name)
-            if state is _FINISHED:
-                help_()  # better to block the caller than to lose the value
-            else:
+            return
+        except RuntimeError:  # also what Python 3.12 says once it is exiting
+            if state is _RUNNING and in_trio_run():
+                # It may wait for the stuck worker, and so stop every task.
+                logger.exception("no thread for on_abandon of %r", self.name)
                 self._thread_ended()
+                return
+        help_(None)  # better to block the caller than to lose the cleanup
 
     # The worker's side.
 
     def work(self) -> None:
         with lock:
-            if self._job is None:
+            if self._job is None or self._state is not _NEW:
                 return
             (sync_fn, args), self._job = self._job, None
             self._state = _RUNNING
             self._worker = threading.get_ident()
         current.call = self
         try:
-            self._value = call_sync("sync_fn", sync_fn, *args)
+            if self._sockets is not None:
+                self._sockets.begin()
+            self._result = call_sync("sync_fn", sync_fn, *args), None
         except BaseException as exc:
-            self._error = exc
+            self._result = None, exc
         current.call = None
+        del sync_fn, args
+        if self._sockets is not None:
+            self._sockets.end()
+        limiter = self.limiter
         with lock:
             self._state = _FINISHED
             abandoned = self.abandoned
             if not abandoned:
                 self._worker = None
-                if self.limiter is not None:
-                    self.limiter._forget(self)
+                if limiter is not None:
+                    limiter._running.discard(self)
         if abandoned:
             assert self._worker_ended is not None
             self._worker_ended.set(True)
@@ -231,11 +300,11 @@ class Call:
             finally:
                 self._worker = None
                 self._thread_ended()
-        elif self.limiter is not None:
-            self.limiter._admit_waiting()
+        elif limiter is not None and limiter._waiting:
+            limiter._admit_waiting()
 
-    def _interrupt(self) -> None:
-        on_abandon, every = self._hooks.on_abandon, self._hooks.repeat_every
+    def _interrupt(self, every: float | None) -> None:
+        on_abandon = self._hooks.on_abandon
         assert on_abandon is not None
         assert self._hooks_ran is not None
         assert self._worker_ended is not None
@@ -247,11 +316,11 @@ class Call:
             self._worker_ended.wait_sync(every)
 
     def _dispose(self) -> None:
-        value, error = self._pop_result()
+        (value, error), self._result = self._result, _NO_RESULT
         if error is None:
             if self._hooks.discard is not None:
                 run_hook("discard", self.name, self._hooks.discard, value)
-        elif not (isinstance(error, TokenCancelled) and error.token is self.token):
+        elif without_token(error, self.token) is not None:
             logger.info("the abandoned call %r failed", self.name, exc_info=error)
 
     def _thread_ended(self) -> None:
@@ -262,12 +331,14 @@ class Call:
             self._close()
         if self._hooks_ran is not None:
             self._hooks_ran.set(True)
-        self.done.set(True)
+        self._let_go()
 
-    def _pop_result(self) -> tuple[Any, BaseException | None]:
-        result = self._value, self._error
-        self._value = self._error = None
-        return result
+    def _let_go(self) -> None:
+        """Follows `_close`, without the lock: these may have finalizers."""
+        self._job = self._context = None
+        self._hooks = NO_HOOKS
+        if self._done is not None:
+            self._done.set(True)
 
     def _close(self) -> None:
         self._state = _CLOSED
@@ -296,7 +367,28 @@ class Call:
 
     def wait_for_cleanup(self, deadline: float) -> None:
         """Wait for a `discard` that is owed, or else for one round of `on_abandon`."""
-        if self.abandoned:
+        follows = self.follows
+        if follows and follows.cancelled and self._state in (_RUNNING, _FINISHED):
+            # A signal handler has left the abandoning to another thread.
+            self.token.wait_cancelled_sync(max(0, deadline - time.monotonic()))
+        with lock:
             latch = self._hooks_ran if self._hooks.discard is None else self.done
-            if latch is not None:
-                latch.wait_sync(max(0, deadline - time.monotonic()))
+            if latch is None or not self.abandoned:
+                return
+        latch.wait_sync(max(0, deadline - time.monotonic()))
+
+    def forget(self) -> None:
+        """In a forked child: the worker, the hooks and the sockets are the parent's."""
+        self._close()
+        self.done.claim(True)
+        if self.reason is None and self._worker != threading.get_ident():
+            self.reason = "process forked"  # lets its future be cancelled
+            self.token._state.claim(Cancellation.now(self.reason, "os.fork()"))
+        if self._sockets is not None:
+            self._sockets.end()
+
+
+def _outside_async(fn: Callable[..., object], *args: object) -> None:
+    """The context is a copy of the caller's, where anyio names its event loop."""
+    sniffio.current_async_library_cvar.set(None)
+    fn(*args)

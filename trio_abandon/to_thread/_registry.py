@@ -85,11 +85,11 @@ def snapshot() -> list[Call]:
 
 def _forget_parent() -> None:
     """The parent's threads do not exist in a forked child."""
-    for call in calls:
-        if call.limiter is not None:
-            call.limiter._forget(call)
-    calls.clear()
-    lock.release()
+    try:
+        for call in list(calls):
+            call.forget()
+    finally:
+        lock.release()
 
 
 def _wait_for_cleanups() -> None:

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, TypeVarTuple, cast
+from inspect import CO_COROUTINE
+from types import FunctionType, MethodType
+from typing import Any, TypeVar, TypeVarTuple
 
 import trio
+from trio import current_effective_deadline
 from trio.lowlevel import (
     checkpoint_if_cancelled,
     current_clock,
     current_task,
     enable_ki_protection,
 )
+from trio.to_thread import run_sync as trio_run_sync
 
 from .._cancel._errors import cancel_reason
 from .._cancel._latch import Latch
 from .._checks import check_number, check_sync_fn, check_type, name_of, require_trio
 from ._call import Call
 from ._hooks import NO_HOOKS, make_hooks
-from ._limiter import AbandonLimiter, TooManyAbandoned, current_default_limiter
+from ._limiter import AbandonLimiter, TooManyAbandoned, _default
+from ._registry import add, lock
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -64,49 +69,64 @@ async def run_sync(
     Raises:
         TooManyAbandoned: The limiter is at ``max_abandoned``.
     """
-    check_sync_fn("sync_fn", sync_fn)
+    # Each check looks before it calls: together they would cost more than the rest.
+    fn = sync_fn.__func__ if type(sync_fn) is MethodType else sync_fn
+    if type(fn) is FunctionType and not fn.__code__.co_flags & CO_COROUTINE:
+        name = fn.__qualname__
+    else:
+        check_sync_fn("sync_fn", sync_fn)
+        name = name_of(sync_fn)
     hooks = NO_HOOKS
-    if (on_abandon, repeat_every, discard, interrupt_sockets) != NO_HOOKS:
+    if (
+        on_abandon is not None
+        or repeat_every is not None
+        or discard is not None
+        or interrupt_sockets
+    ):
         hooks = make_hooks(on_abandon, repeat_every, discard, interrupt_sockets)
     if wait_on_abandon != 0:
         check_number("wait_on_abandon", wait_on_abandon)
-    if thread_name is None:
-        thread_name = name_of(sync_fn)
-    else:
+    if thread_name is not None:
         check_type("thread_name", thread_name, str)
+        name = thread_name
     if limiter is None:
-        limiter = current_default_limiter()
+        limiter = _default
     if isinstance(limiter, AbandonLimiter):
-        call = Call(sync_fn, args, thread_name, hooks, limiter)
-        slot: Any = _OwnSlot(call)
+        call = Call(sync_fn, args, name, hooks, limiter)
+        slot: Any = _OwnSlot()
+        slot.call = call
     elif isinstance(limiter, trio.CapacityLimiter):
-        call = Call(sync_fn, args, thread_name, hooks, None)
+        call = Call(sync_fn, args, name, hooks, None)
         slot = _TrioSlot(call, limiter)
     else:
         raise TypeError(
             "limiter must be an AbandonLimiter or a trio.CapacityLimiter,"
             f" not {limiter!r}"
         )
-    require_trio("to_thread.run_sync()")
-    call.task = task = current_task()
-    if (deadline := trio.current_effective_deadline()) != math.inf:
+    try:
+        call.task = task = current_task()
+    except RuntimeError:
+        require_trio("to_thread.run_sync()")
+        raise
+    if (deadline := current_effective_deadline()) != math.inf:
         call.deadline = (current_clock().current_time, deadline)
 
     try:
         # Only Trio's own workers can use `trio.from_thread`.
-        await trio.to_thread.run_sync(
-            call.work, abandon_on_cancel=True, limiter=slot, thread_name=thread_name
+        await trio_run_sync(
+            call.work, abandon_on_cancel=True, limiter=slot, thread_name=name
         )
     except BaseException as exc:
         call.abandon(cancel_reason(exc) or type(exc).__name__, f"task {task.name!r}")
-        if wait_on_abandon and call.abandoned:
+        if wait_on_abandon and call.abandoned and not isinstance(exc, GeneratorExit):
             with trio.move_on_after(wait_on_abandon, shield=True):
                 await call.done.wait()
         raise
     result = call.take()
     assert result is not None
     if result[1] is None:
-        return cast("T", result[0])
+        value: T = result[0]
+        return value
     try:
         raise result[1]
     finally:
@@ -116,22 +136,28 @@ async def run_sync(
 class _OwnSlot:
     """Stands in for Trio's limiter, and does not yield when a slot is free."""
 
-    __slots__ = ("_call", "_verdict")
+    __slots__ = ("_refusal", "_served", "call")
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._verdict: Latch[TooManyAbandoned | bool] = Latch()
+    call: Call
 
     async def acquire_on_behalf_of(self, borrower: object) -> None:
-        if self._call.request(self._admit):
-            return
-        verdict = await self._verdict.wait()
-        if isinstance(verdict, TooManyAbandoned):
-            raise verdict
+        with lock:  # keeps `_admit` out until there is a latch
+            call, limiter = self.call, self.call.limiter
+            assert limiter is not None
+            call.admitted = limiter._request(call, self._admit)
+            add(call)
+            if call.admitted:
+                return
+            self._served: Latch[bool] = Latch()
+        await self._served.wait()
+        if self._refusal is not None:
+            raise TooManyAbandoned(self._refusal)
         await checkpoint_if_cancelled()
 
     def _admit(self, refusal: TooManyAbandoned | None) -> None:
-        self._verdict.set(refusal or True)
+        # The error itself would be in a cycle with its traceback.
+        self._refusal = None if refusal is None else str(refusal)
+        self._served.set(True)
 
     def release_on_behalf_of(self, borrower: object) -> None:
         """The call gives its slot back itself, even after the run has ended."""

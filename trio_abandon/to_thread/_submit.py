@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextvars
+import math
 import sys
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
+from functools import partial
 from typing import TypeVar, TypeVarTuple, final
 
 from trio.lowlevel import enable_ki_protection
@@ -16,11 +20,16 @@ from .._cancel._futures import cancel_when_set
 from .._cancel._token import CancelToken
 from .._checks import check_number, check_sync_fn, check_type, name_of
 from ._call import Call
-from ._hooks import make_hooks
+from ._ctrl_c import HoldCtrlC
+from ._hooks import make_hooks, run_hook
 from ._limiter import AbandonLimiter, current_default_limiter
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
+
+#: Python runs no handler for a signal that comes just before a lock wait, or that
+#: lands on another thread, until the wait ends. So the main thread's end this often.
+_SIGNAL_CHECK = 0.1
 
 
 @enable_ki_protection
@@ -44,7 +53,8 @@ def submit(
     From a signal handler, cancel the token and not the future.
 
     The other options are those of `run_sync`. With `wait_on_abandon`, it is
-    ``result()`` and ``exception()`` that wait before they raise.
+    ``result()`` and ``exception()`` that wait before they raise, within their own
+    timeout.
 
     Raises:
         TooManyAbandoned: The limiter is at ``max_abandoned``. A call that is refused
@@ -63,16 +73,19 @@ def submit(
     check_type("thread_name", thread_name, str)
 
     call = Call(sync_fn, args, thread_name, hooks, limiter)
-    future: _CallFuture[T] = _CallFuture(call, token, wait_on_abandon)
-    if future._follow_token():
-        return future
+    call.follows = token
+    future: _CallFuture[T] = _CallFuture(call, wait_on_abandon)
     try:
-        if call.request(future._admit):
-            future._start()
-        if token is not None:
-            cancel_when_set(token._state, future, future._follow_token)
-    except BaseException as exc:  # the caller gets no future to cancel
-        call.abandon(type(exc).__name__, describe_origin(None))
+        with HoldCtrlC():
+            if not future._follow_token():
+                if call.request(future._admit):
+                    future._start()
+                if token is not None:
+                    cancel_when_set(token._state, future, future._follow_token)
+    except BaseException as exc:  # the caller gets no future
+        future._cancel(type(exc).__name__, describe_origin(None))
+        if discard is not None:
+            future.add_done_callback(partial(_discard_result, thread_name, discard))
         raise
     return future
 
@@ -81,16 +94,17 @@ def submit(
 class _CallFuture(Future[T]):
     """Stays pending in the eyes of `Future`, which would refuse to cancel otherwise."""
 
-    def __init__(self, call: Call, token: CancelToken | None, wait: float) -> None:
+    def __init__(self, call: Call, wait: float) -> None:
         super().__init__()
         self._call = call
-        self._token = token
+        self._token = call.follows
         self._wait = wait
-        self._context = contextvars.copy_context()
+        self._context = [contextvars.copy_context()]  # until the call has it
         self.add_done_callback(_wake_waiters)
 
     def _start(self) -> None:
-        self._call.start(self._context, self._finished)
+        # Done callbacks are the user's, and may block.
+        self._call.start(self._context.pop(), self._finished, may_block=True)
 
     def _admit(self, error: Exception | None) -> None:
         # The limiter is in a loop over its queue. `withdraw` leaves the next call to
@@ -121,9 +135,13 @@ class _CallFuture(Future[T]):
         return record is not None and self._cancel(record.reason, record.origin)
 
     def _cancel(self, reason: object, origin: str) -> bool:
-        self._call.abandon(reason, origin)
-        # A reason means that this cancel or an earlier one beat the result.
-        return self._call.reason is not None and super().cancel()
+        with HoldCtrlC():
+            try:
+                self._call.abandon(reason, origin)
+            finally:
+                # A reason means that this cancel or an earlier one beat the result.
+                cancelled = self._call.reason is not None and super().cancel()
+        return cancelled
 
     @enable_ki_protection
     def cancel(self) -> bool:
@@ -134,18 +152,44 @@ class _CallFuture(Future[T]):
         return self._call.admitted and not self.done()
 
     def result(self, timeout: float | None = None) -> T:
-        self.exception(timeout)
-        return super().result()
+        try:
+            self.exception(timeout)
+            return super().result()
+        finally:
+            del self  # this frame is in the traceback: leave no cycle
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
         try:
-            return super().exception(timeout)
+            return self._wait_until(deadline)
         except CancelledError:
-            self._call.done.wait_sync(self._wait)
+            pass
+        if self._call.abandoned:
+            record = self._call.token._state.get()
+            assert record is not None
+            deadline = min(deadline, record.real_time + self._wait)
+            self._call.done.wait_sync(max(0, deadline - time.monotonic()))
         token, reason = self._token, self._call.reason
         if token is None or (reason is not None and reason is not token.reason):
             token = self._call.token
         raise CancelledError from TokenCancelled(token)
+
+    def _wait_until(self, deadline: float) -> BaseException | None:
+        on_main = threading.current_thread() is threading.main_thread()
+        step = _SIGNAL_CHECK if on_main else threading.TIMEOUT_MAX
+        while (left := deadline - time.monotonic()) > step:
+            try:
+                return super().exception(step)
+            except TimeoutError:
+                pass
+        return super().exception(left)
+
+
+def _discard_result(
+    name: str, discard: Callable[[T], object], future: Future[T]
+) -> None:
+    if not future.cancelled() and future.exception() is None:
+        run_hook("discard", name, discard, future.result())
 
 
 def _wake_waiters(future: Future[T]) -> None:
