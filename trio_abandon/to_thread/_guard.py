@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from types import TracebackType
+from typing import TypeVar, TypeVarTuple
 
 import trio
 
-from .._cancel._latch import Latch, TrioListener
+from .._cancel._latch import TrioListener
 from .._checks import check_sync_fn, require_trio
 from ._lane import Lane
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 def closes_on_abandon(
@@ -22,34 +26,23 @@ def closes_on_abandon(
 
 
 class Guard:
-    """Goes around each call of a stream, under Ctrl-C protection.
-
-    It lets one task in, and wakes it with `trio.ClosedResourceError` on a close.
-    """
+    """Goes around each call of a stream, under Ctrl-C protection."""
 
     def __init__(self, lane: Lane, close_on_abandon: bool = False) -> None:
-        self._lane = lane
+        self.lane = lane
         self._close_on_abandon = close_on_abandon
-        self._closed: Latch[object] = Latch()
-        # A dict, since tasks of runs on two threads can meet in a standard stream.
-        self._inside: dict[None, trio.CancelScope] = {}
-
-    @property
-    def closed(self) -> bool:
-        return self._closed.get() is not None
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise trio.ClosedResourceError(f"{self._lane.name} is closed")
+        # Taken with one atomic `pop`: runs on two threads can share a standard stream.
+        self._free = [True]
 
     def __enter__(self) -> None:
-        require_trio(self._lane.name)
-        self.check_open()
-        scope = trio.CancelScope()
-        if self._inside.setdefault(None, scope) is not scope:
-            raise trio.BusyResourceError(f"another task is using {self._lane.name}")
-        scope.__enter__()
-        self._listener = TrioListener(self._closed, lambda: scope.cancel("closed"))
+        require_trio(self.lane.name)
+        self.lane.check_open()
+        try:
+            self._free.pop()
+        except IndexError:
+            raise trio.BusyResourceError(
+                f"another task is using {self.lane.name}"
+            ) from None
 
     def __exit__(
         self,
@@ -57,24 +50,21 @@ class Guard:
         exc: BaseException | None,
         tb: TracebackType | None,
     ) -> None:
-        self._listener.close()
-        scope = self._inside.pop(None)
-        scope.__exit__(exc_type, exc, tb)
-        if scope.cancelled_caught:
-            raise trio.ClosedResourceError(
-                f"another task closed {self._lane.name}"
-            ) from None
-        if (
-            isinstance(exc, (trio.Cancelled, KeyboardInterrupt))
-            and self._close_on_abandon
-            and self._closed.claim(object())
+        self._free.append(True)
+        if self._close_on_abandon and isinstance(
+            exc, (trio.Cancelled, KeyboardInterrupt)
         ):
-            self._lane.abort(exc)
+            self.lane.abort(exc)
 
-    async def aclose(self) -> None:
-        require_trio(self._lane.name)
-        if self._closed.claim(object()):
-            self._closed.notify(True)
-            await self._lane.aclose()
-        else:
-            await trio.lowlevel.checkpoint()
+
+async def unless_closed(
+    lane: Lane, async_fn: Callable[[*Ts], Awaitable[T]], *args: *Ts
+) -> T:
+    """Let a close interrupt a wait that is not the lane's own."""
+    with trio.CancelScope() as scope:
+        listener = TrioListener(lane.closed, lambda: scope.cancel("closed"))
+        try:
+            return await async_fn(*args)
+        finally:
+            listener.close()
+    raise trio.ClosedResourceError(f"another task closed {lane.name}")

@@ -80,7 +80,7 @@ class IteratorChannel(trio.abc.ReceiveChannel[T]):
 
         It never waits for a stuck step: the worker closes the iterator once it is free.
         """
-        await self._guard.aclose()
+        await self._lane.aclose()
 
 
 def wrap_iterator(iterable: Iterable[T]) -> IteratorChannel[T]:

@@ -9,12 +9,14 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import sniffio
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, current_task
 
 from .._cancel._errors import TokenCancelled
+from .._cancel._latch import Latch, TrioListener
 from .._cancel._token import CancelToken
-from .._checks import call_sync
+from .._checks import call_sync, require_trio
 from .._log import logger
 from ._hooks import NO_HOOKS, Hooks, run_hook
 from ._operation import Operation
@@ -71,19 +73,26 @@ class Lane:
         self.error: BaseException | None = None
         # A failed write has lost data that the caller believes sent.
         self.unseen = UnseenError(name, logging.ERROR if writes else logging.INFO)
+        self.closed: Latch[object] = Latch()
         self._file = file
         self._writes = writes
         self._close = close
-        self._closing = False
         self._token = CancelToken()
-        self._context: contextvars.Context | None = None
+        # One context throughout, since a generator can bind a variable across yields.
+        self._context = contextvars.copy_context()
+        self._context.run(sniffio.current_async_library_cvar.set, None)
         self._on_abandon = on_abandon
         self._hooks = NO_HOOKS if on_abandon is None else Hooks(self._free_worker)
         self._hook_lock = threading.Lock()
         self._hook_owed = False
 
+    def check_open(self) -> None:
+        if self.closed.get() is not None:
+            raise trio.ClosedResourceError(f"{self.name} is closed")
+
     def start(self, fn: Callable[..., object], *args: object) -> Operation:
         """Start ``fn(*args)``. Nothing else may be in flight."""
+        self.check_open()
         return self._launch(functools.partial(self._run, fn, args), closes=False)
 
     def _launch(self, step: Callable[[], None], *, closes: bool) -> Operation:
@@ -101,9 +110,6 @@ class Lane:
         return operation
 
     def _run(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
-        # One context throughout, since a generator can bind a variable across yields.
-        if self._context is None:
-            self._context = contextvars.copy_context()
         try:
             self.value = self._context.run(call_sync, self.name, fn, *args)
         except BaseException as exc:
@@ -133,18 +139,23 @@ class Lane:
         operation = self.in_flight()
         if operation is None:
             await checkpoint()
-            return
-        operation.task = current_task()
-        try:
-            await operation.ready.wait()
-        except BaseException as exc:
-            if not self._closing:  # else it is the closer's, who may want to drain it
-                operation.leave(exc)
-            raise
-        if self._closing:
-            # It was closed after this task was woken, and the result may be gone.
-            # Closing has cancelled the guard's scope.
-            await checkpoint_if_cancelled()
+        else:
+            operation.task = current_task()
+            event = trio.Event()
+            on_ready = TrioListener(operation.ready, event.set)
+            on_close = TrioListener(self.closed, event.set)
+            try:
+                await event.wait()
+            except BaseException as exc:
+                if self.closed.get() is None:  # else the closer may want to drain it
+                    operation.leave(exc)
+                raise
+            finally:
+                on_ready.close()
+                on_close.close()
+        # Also if the result woke this task first, since closing overwrites it.
+        if self.closed.get() is not None:
+            raise trio.ClosedResourceError(f"another task closed {self.name}")
 
     def take(self) -> Any:
         """Take the value of the operation that has ended, or raise its error."""
@@ -172,21 +183,22 @@ class Lane:
 
     def abort(self, why: BaseException) -> None:
         """Close for a cancelled caller, without waiting."""
-        self._hook_owed = self._on_abandon is not None
-        self._begin_close()
-        self._leave(why)
+        if self._mark_closed():
+            self._close_and_leave(why)
 
     async def aclose(self) -> None:
         """Close, and wait unless that is behind a read, which may never end."""
+        require_trio(self.name)
         try:
             await checkpoint_if_cancelled()
         except BaseException as exc:
             self.abort(exc)
             raise
+        if not self._mark_closed():
+            await checkpoint()
+            return
         if not self._writes and self.in_flight() is not None:
-            self._hook_owed = self._on_abandon is not None
-            self._begin_close()
-            self._leave("closed")
+            self._close_and_leave("closed")
             await checkpoint()
             return
         if not self._writes:
@@ -199,14 +211,24 @@ class Lane:
                 operation.task = current_task()
                 await operation.ready.wait()
         except BaseException as exc:
+            self._hook_owed = self._on_abandon is not None
             self._leave(exc)
             raise
         self._token.cancel("closed")
         if (error := self.unseen.claim()) is not None:
             self._raise(error)
 
+    def _mark_closed(self) -> bool:
+        first = self.closed.claim(object())
+        self.closed.notify(True)
+        return first
+
+    def _close_and_leave(self, why: BaseException | str) -> None:
+        self._hook_owed = self._on_abandon is not None
+        self._begin_close()
+        self._leave(why)
+
     def _begin_close(self) -> None:
-        self._closing = True
         operation = self.in_flight()
         if self._close is None and not self._hook_owed:
             return

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextvars
 import math
 import os
 import time
 from collections.abc import Callable
 
-from trio.lowlevel import current_task
+from trio.lowlevel import current_task, start_thread_soon
 
 from .._cancel._errors import cancel_reason
 from .._cancel._latch import Latch
@@ -71,7 +70,8 @@ class Operation(Call):
         self.request(lambda _: None)
         self.admitted = True
         try:
-            self.start(contextvars.copy_context(), self._settle)
+            # Not `start`: naming the thread would be a tenth of a small read's cost.
+            start_thread_soon(self.work, self._settle)
         except BaseException:
             self.withdraw()
             raise
@@ -85,7 +85,7 @@ class Operation(Call):
             self._drains = True
             self._last_step()
 
-    def _settle(self) -> None:
+    def _settle(self, _: object) -> None:
         self.take()
         self.ready.set(True)
 

@@ -65,7 +65,7 @@ class Reader(trio.abc.ReceiveStream):
         Call it before a new question, so that a late answer to the last one is not
         taken for the reply. On `stdin`, it also drops what was typed ahead.
         """
-        self._guard.check_open()
+        self._guard.lane.check_open()
         self._intake.discard()
 
     @enable_ki_protection
@@ -74,7 +74,7 @@ class Reader(trio.abc.ReceiveStream):
 
         It never waits for a stuck read: the worker closes the file once it is free.
         """
-        await self._guard.aclose()
+        await self._guard.lane.aclose()
 
 
 class _FileIntake(Intake):

@@ -16,7 +16,7 @@ from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 from .._checks import require_trio
 from . import _files
 from ._files import poll, read_some
-from ._guard import Guard
+from ._guard import Guard, unless_closed
 from ._intake import MAX_LINE, Intake
 from ._lane import Lane
 from ._reader import CHUNK_SIZE, Reader
@@ -148,11 +148,18 @@ def _current_source() -> _Source:
 class _Stdin:
     """Sends each of the stream's calls to whatever `sys.stdin` is at the time."""
 
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+
     async def receive_some(self, max_bytes: int | None) -> bytes:
-        return await self._read(lambda source: source.receive_some(max_bytes))
+        return await unless_closed(
+            self._lane, self._read, lambda source: source.receive_some(max_bytes)
+        )
 
     async def readline(self, max_bytes: int) -> bytes:
-        return await self._read(lambda source: source.readline(max_bytes))
+        return await unless_closed(
+            self._lane, self._read, lambda source: source.readline(max_bytes)
+        )
 
     def discard(self) -> None:
         _current_source().discard()
@@ -181,8 +188,9 @@ def stdin() -> Reader:
     """
     pid = os.getpid()
     with lock:
-        if pid not in _readers or _readers[pid]._guard.closed:
-            _readers[pid] = Reader(Guard(Lane(_NAME, None)), _Stdin())
+        if pid not in _readers or _readers[pid]._guard.lane.closed.get():
+            lane = Lane(_NAME, None)  # it runs nothing: the sources outlive a close
+            _readers[pid] = Reader(Guard(lane), _Stdin(lane))
         return _readers[pid]
 
 

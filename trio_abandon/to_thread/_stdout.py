@@ -20,6 +20,7 @@ from .._cancel._latch import TrioListener
 from .._checks import check_sync_fn, require_trio
 from . import _files
 from ._files import describe, poll, write_all
+from ._guard import unless_closed
 from ._lane import Lane
 from ._operation import Operation
 from ._registry import lock
@@ -56,7 +57,7 @@ def stderr() -> Writer:
 def _standard_writer(name: str) -> Writer:
     key = os.getpid(), name
     with lock:
-        if key not in _writers or _writers[key]._guard.closed:
+        if key not in _writers or _writers[key]._lane.closed.get():
             _writers[key] = _new_writer(name)
         return _writers[key]
 
@@ -74,7 +75,7 @@ def _new_writer(name: str) -> Writer:
     async def start_write(data: bytes) -> None:
         file = getattr(sys, name)
         if file is not None:
-            await _start_in_turn(lane, write, file, data)
+            await unless_closed(lane, _start_in_turn, lane, write, file, data)
 
     return Writer(lane, start_write)
 

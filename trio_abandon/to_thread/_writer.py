@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
 from ._files import check_binary_file, describe, write_all
 from ._guard import Guard, closes_on_abandon
@@ -79,7 +79,7 @@ class Writer(trio.abc.SendStream):
             trio.BrokenResourceError: A write that no call has reported failed, or
                 the close did.
         """
-        await self._guard.aclose()
+        await self._lane.aclose()
 
 
 def wrap_writer(
@@ -114,8 +114,6 @@ def wrap_writer(
     )
 
     async def start_write(data: bytes) -> None:
-        # The stream may have been closed since the previous write woke this task.
-        await checkpoint_if_cancelled()
         lane.start(write_all, file, data)
 
     return Writer(lane, start_write, close_on_abandon)

@@ -9,7 +9,7 @@ import trio
 
 from tests.helpers import PATIENCE, logged
 from trio_abandon import to_thread
-from trio_abandon.to_thread import _call, _operation
+from trio_abandon.to_thread import _operation
 
 from .tools import Steered, cancel_when_blocked, until
 
@@ -97,12 +97,12 @@ async def test_when_the_os_refuses_a_thread(kind, monkeypatch):
     file = Steered(ENDS[kind])
     stream, use = kind(file)
     with monkeypatch.context() as patch:
-        patch.setattr(_call, "start_thread_soon", refuse)
+        patch.setattr(_operation, "start_thread_soon", refuse)
         with pytest.raises(RuntimeError, match="can't start"):
             await use()
     assert to_thread.statistics().running == 0
     await use()
-    monkeypatch.setattr(_call, "start_thread_soon", refuse)
+    monkeypatch.setattr(_operation, "start_thread_soon", refuse)
     await stream.aclose()
     assert (file.steps, len(file.closed_on)) == (1, 1)
 

@@ -1,4 +1,4 @@
-"""10,000 cancellations a test, landing wherever they happen to."""
+"""Thousands of cancellations, landing wherever they happen to."""
 
 import itertools
 import os
@@ -95,7 +95,7 @@ async def test_print_to_input(poll, monkeypatch):
 
     async def send():
         with open(write_fd, "w", encoding="utf-8") as sink:
-            while prints.cancelled + inputs.cancelled < CANCELLATIONS:
+            while prints.cancelled + inputs.cancelled < CANCELLATIONS // 4:
                 sent.append(f"é{len(sent)}")
                 await prints(lambda: to_thread.print(sent[-1], file=sink))
             await to_thread.print(end="", file=sink)

@@ -144,6 +144,15 @@ async def test_aclose_wakes_a_sender_and_drains_without_the_hook():
     assert (file.written, hook_runs) == ([b"accepted"], [])
 
 
+async def test_a_cancelled_aclose_runs_the_hook():
+    file = Steered()
+    writer = wrap_writer(file, on_abandon=lambda: file.give(None))
+    await writer.send_all(b"stuck")
+    assert await cancel_when_blocked(writer.aclose)
+    await to_thread.wait_abandoned_done()
+    assert file.closed_once_off_this_thread()
+
+
 async def test_bad_arguments():
     with pytest.raises(TypeError, match=r"\.buffer"):
         wrap_writer(io.StringIO())

@@ -173,6 +173,13 @@ class Terminal:
     def type(self, keys):
         os.write(self._master, keys.encode())
 
+    def wait_until_read(self):
+        """Wait until the program has read every whole line that was typed."""
+        deadline = time.monotonic() + PATIENCE
+        while select.select([self._slave], [], [], 0)[0]:
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+
     def _read(self, timeout):
         ready = select.select([self._master], [], [], max(0, timeout))[0]
         if ready:
