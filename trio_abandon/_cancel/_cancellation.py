@@ -39,6 +39,8 @@ def check_reason(reason: object) -> None:
 
 def reason_text(reason: object) -> str:
     """The reason as Trio gets it. A broken ``__str__`` must not stop a cancel."""
+    if type(reason) is str:
+        return reason
     if isinstance(reason, enum.Enum) and reason.name is not None:
         return reason.name
     try:

@@ -19,9 +19,10 @@ from trio.lowlevel import (
 from .._cancel._token import CancelToken
 from ._errors import NoResult
 from ._feed import Feed, ItemSubtask
+from ._guard import NOTHING
 from ._joiners import Joiner
 from ._open_scope import open_scope
-from ._scope import NOTHING, Scope
+from ._scope import Scope
 from ._subtask import Subtask
 
 ItemT = TypeVar("ItemT")

@@ -8,7 +8,8 @@ from typing import Any
 from trio.lowlevel import enable_ki_protection
 
 from .._checks import call_async, name_of
-from ._scope import Accept, Coro, Scope
+from ._guard import Accept, Coro
+from ._scope import Scope
 from ._subtask import Subtask
 
 

@@ -93,7 +93,7 @@ class Joiner(Generic[T, R_co]):
         `tolerate` is as in `any_successful`.
         """
         check_count("n", n)
-        return _NSuccessful(n, tolerate)
+        return _NSuccessful(tolerate, n)
 
     @staticmethod
     def await_all() -> Joiner[Any, list[Subtask[Any]]]:
@@ -140,7 +140,7 @@ class AllSuccessful(Joiner[Any, list[Any]]):
 
 
 class _Quorum(Joiner[Any, R_co]):
-    def __init__(self, needed: int, tolerate: Tolerate) -> None:
+    def __init__(self, tolerate: Tolerate, needed: int = 1) -> None:
         if tolerate is not Exception:
             check_tolerate(tolerate)
         self._needed = needed
@@ -180,9 +180,6 @@ class _NSuccessful(_Quorum[list[Any]]):
 
 
 class AnySuccessful(_Quorum[Any]):
-    def __init__(self, tolerate: Tolerate) -> None:
-        super().__init__(1, tolerate)
-
     def result(self) -> Any:
         return self._winners()[0]
 

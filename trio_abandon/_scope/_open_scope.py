@@ -1,4 +1,4 @@
-"""`open_scope`: entering a scope, and settling its answer, errors and values."""
+"""`open_scope`: the two edges of a scope's block."""
 
 from __future__ import annotations
 
@@ -9,16 +9,15 @@ from typing import Any, Generic, TypeVar, overload
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
-from .._cancel._errors import TokenCancelled, cancel_reason, raise_as_is
+from .._cancel._errors import raise_as_is
 from .._cancel._latch import TrioListener
 from .._cancel._token import CancelToken
 from .._checks import check_callable, check_number, check_type, require_trio
-from ._discard import Discard, discard_value
-from ._errors import NoResult
-from ._failures import group_failures, log_failures
+from ._discard import Discard
+from ._guard import NOTHING, Limiter
 from ._joiners import Joiner
-from ._scope import NOTHING, Limiter, Scope, Stop
-from ._subtask import CANCELLED, Subtask
+from ._scope import Scope
+from ._settle import ask_joiner, choose_error, discard_values
 
 R = TypeVar("R")
 
@@ -159,20 +158,20 @@ class _Block(Generic[R]):
 
         answer, unused = NOTHING, None
         if not scope._broken and (
-            scope._stop_cause is Stop.JOINER
-            or (error is None and scope._stop_cause not in (Stop.TOKEN, Stop.ERROR))
+            scope._stop_cause == "joiner"
+            or (error is None and scope._stop_cause not in ("token", "error"))
         ):
-            answer, unused = _ask_joiner(scope)
+            answer, unused = ask_joiner(scope)
         if error is None and not scope._broken and scope._misuse is None:
             try:
                 await checkpoint_if_cancelled()
             except BaseException as escaped:
                 error = escaped
         if error is not None or scope._watched or scope._failures or scope._misuse:
-            error = _choose_error(scope, error, answer is not NOTHING)
+            error = choose_error(scope, error, answer is not NOTHING)
         if scope._owned:
             kept = error is None and answer is not NOTHING
-            error = await _discard_values(scope, unused if kept else None, error)
+            error = await discard_values(scope, unused if kept else None, error)
 
         scope._exited = True
         if error is None:
@@ -183,85 +182,3 @@ class _Block(Generic[R]):
             raise_as_is(error)
         finally:
             del error, passing, exc  # this frame is in the traceback: leave no cycle
-
-
-def _ask_joiner(scope: Scope[Any]) -> tuple[Any, set[Subtask[Any]] | None]:
-    """Get the answer, or `NOTHING`, and the subtasks whose values it leaves out."""
-    joiner = scope._joiner
-    partial = scope._stop_cause in (Stop.TIMEOUT, Stop.CANCEL)
-    try:
-        answer = joiner.partial_result() if partial else joiner.result()
-        return answer, None if scope._discard is None else set(joiner.unused())
-    except NoResult as exc:
-        scope._no_answer = str(exc)
-        if not partial and any(not each.late for each in scope._failures.values()):
-            scope._broken = True
-    except Exception as exc:
-        scope._break(exc, "the joiner's result")
-    return NOTHING, None
-
-
-def _choose_error(
-    scope: Scope[Any], escaped: BaseException | None, answered: bool
-) -> BaseException | None:
-    """Pick what the block raises, and log each failure that is not part of it.
-
-    `escaped` is an enclosing scope's `trio.Cancelled`, or Ctrl-C and its like.
-    """
-    failures = list(scope._failures.values())
-    scope._failures.clear()
-    if escaped is not None and scope._reason is None:
-        scope._reason = cancel_reason(escaped)
-
-    error: BaseException | None = None
-    if scope._broken:
-        error, failures = group_failures(scope._label, failures), []
-    elif scope._misuse is not None:
-        error, scope._misuse = scope._misuse, None
-    elif escaped is not None:
-        pass
-    elif scope._token is not None and scope._token.cancelled:
-        error = TokenCancelled(scope._token)
-        if scope._reason is None:
-            scope._reason = error.reason
-    elif scope._stop_cause is Stop.TIMEOUT and not answered:
-        error = trio.TooSlowError(f"{scope._label} timed out after {scope._timeout} s")
-        if so_far := [each for each in failures if not each.late]:
-            error.__cause__ = group_failures(scope._label, so_far)
-            failures = [each for each in failures if each.late]
-    log_failures(scope._label, failures)
-    return _combine(error, escaped)
-
-
-def _combine(
-    error: BaseException | None, escaped: BaseException | None
-) -> BaseException | None:
-    if error is None or escaped is None:
-        return escaped if error is None else error
-    rest = escaped.exceptions if isinstance(escaped, BaseExceptionGroup) else [escaped]
-    return BaseExceptionGroup("Exceptions from a scope", [error, *rest])
-
-
-async def _discard_values(
-    scope: Scope[Any], unused: set[Subtask[Any]] | None, error: BaseException | None
-) -> BaseException | None:
-    """Discard the late and `unused` values, or all if that is None."""
-    assert scope._discard is not None
-    owned, scope._owned = list(scope._owned), {}
-    kept = []
-    for subtask in owned:
-        late = subtask._state is CANCELLED
-        if unused is not None and subtask not in unused and not late:
-            kept.append(subtask)
-            continue
-        value = subtask._take_for_discard()
-        try:
-            await discard_value(
-                scope._discard, value, scope._discard_timeout, subtask._name
-            )
-        except BaseException as interrupt:
-            # Now the block raises after all, so the caller gets no value.
-            error, unused = _combine(error, interrupt), None
-            owned += kept
-            kept = []
-    return error

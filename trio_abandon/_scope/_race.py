@@ -10,9 +10,9 @@ from .._cancel._token import CancelToken
 from .._checks import call_sync, check_callables, check_sync_fn
 from ._errors import Rejected
 from ._fork_all import fork_all
+from ._guard import Accept
 from ._joiners import AnySuccessful
 from ._open_scope import open_scope
-from ._scope import Accept
 from ._tolerance import Tolerate, as_tuple, check_tolerate
 
 T = TypeVar("T")

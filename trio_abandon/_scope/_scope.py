@@ -1,26 +1,26 @@
 """`Scope`: forks subtasks, shows them to the joiner, and stops when told to.
 
-What happens when the block ends is in `_open_scope`.
+What happens when the block ends is in `_settle`.
 """
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias, TypeVar, TypeVarTuple, cast, final
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, TypeVarTuple, cast, final
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import enable_ki_protection, in_trio_run
 
 from .._cancel._cancellation import check_reason, reason_text
 from .._cancel._errors import without_token
 from .._cancel._token import CancelToken
 from .._checks import call_async, check_callable, check_type, name_of, require_trio
-from ._discard import Discard, discard_value
-from ._errors import NoResult, Rejected
+from ._discard import Discard
+from ._errors import NoResult
 from ._failures import Failure
+from ._guard import NOTHING, Coro, Guard, Limiter
+from ._guard import Accept as Accept
 from ._joiners import Joiner
 from ._subtask import CANCELLED, FAILED, SUCCEEDED, Subtask
 
@@ -28,21 +28,10 @@ T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
 Ts = TypeVarTuple("Ts")
 
-Coro: TypeAlias = Coroutine[Any, Any, Any]
-Accept: TypeAlias = Callable[[Any], object]
-Limiter: TypeAlias = AbstractAsyncContextManager[object, Any]
 
-NOTHING: Any = object()
-
-
-class Stop(enum.Enum):
-    """What stopped a scope. The first cause stays."""
-
-    JOINER = enum.auto()
-    TIMEOUT = enum.auto()
-    CANCEL = enum.auto()
-    TOKEN = enum.auto()
-    ERROR = enum.auto()  # in the body or a hook, or Ctrl-C and its like anywhere
+# What stopped a scope; the first cause stays. "error" is one in the body or a hook,
+# or Ctrl-C and its like anywhere.
+Stop: TypeAlias = Literal["joiner", "timeout", "cancel", "token", "error"]
 
 
 @dataclass(frozen=True)
@@ -59,8 +48,7 @@ class ScopeStatistics:
 class _Pause:
     """Suspends a coroutine once, for whoever drives it by hand."""
 
-    def __await__(self) -> Iterator[None]:
-        return iter((None,))
+    __await__ = (None,).__iter__
 
 
 _PAUSE = cast("Awaitable[None]", _Pause())
@@ -71,17 +59,6 @@ class Scope(Generic[R_co]):
     """What `open_scope` yields. Use it from the Trio thread only."""
 
     _nursery: trio.Nursery
-
-    # Defaults live on the class: most scopes never change most of them.
-    _stop_cause: Stop | None = None
-    _reason: object = None
-    _body_done = False
-    _exited = False
-    _broken = False  # the body or a hook raised, so the block fails in any case
-    _misuse: Exception | None = None  # a shortcut's bad argument, to be raised bare
-    _answer: Any = NOTHING
-    _no_answer = "the block has not exited yet"
-    _forked = _running = _failed = _cancelled = 0
 
     def __init__(
         self,
@@ -101,6 +78,14 @@ class Scope(Generic[R_co]):
         self._discard_timeout = discard_timeout
         self._name = name
         self._watched = timeout is not None or token is not None
+        self._stop_cause: Stop | None = None
+        self._reason: object = None
+        self._body_done = self._exited = False
+        self._forked = self._running = self._failed = self._cancelled = 0
+        self._answer: Any = NOTHING
+        self._no_answer = "the block has not exited yet"
+        self._broken = False  # the block fails, whatever the joiner would say
+        self._misuse: Exception | None = None  # a shortcut's bad argument
         self._failures: dict[object, Failure] = {}
         self._owned: dict[Subtask[Any], None] = {}  # with `discard`: those with values
 
@@ -115,7 +100,7 @@ class Scope(Generic[R_co]):
     def timed_out(self) -> bool:
         """Whether the timeout is what stopped the scope."""
         self._poll()
-        return self._stop_cause is Stop.TIMEOUT
+        return self._stop_cause == "timeout"
 
     @property
     def reason(self) -> object:
@@ -150,7 +135,7 @@ class Scope(Generic[R_co]):
         if not self._exited:
             require_trio("Scope.cancel()")
             self._poll()
-            self._stop(Stop.CANCEL, reason)
+            self._stop("cancel", reason)
 
     @enable_ki_protection
     def fork(
@@ -181,15 +166,14 @@ class Scope(Generic[R_co]):
 
     def _is_open(self) -> bool:
         """Whether a subtask may start now."""
-        if self._watched:
+        if self._body_done and not self._running:
+            if self._exited or self._stop_cause is None:
+                raise RuntimeError(f"cannot fork: the {self._label} has exited")
+        elif not in_trio_run():
+            require_trio("Scope.fork()")
+        elif self._watched:
             self._poll()
-        if self._exited or (self._joined() and self._stop_cause is None):
-            raise RuntimeError(f"cannot fork: the {self._label} has exited")
-        require_trio("Scope.fork()")
         return self._stop_cause is None
-
-    def _joined(self) -> bool:
-        return self._body_done and not self._running
 
     def _start(
         self,
@@ -203,16 +187,18 @@ class Scope(Generic[R_co]):
         if self._stop_cause is None:
             try:
                 if self._joiner.on_fork(subtask):
-                    self._stop(Stop.JOINER, f"subtask {subtask._name!r} was forked")
+                    self._stop("joiner", f"subtask {subtask._name!r} was forked")
             except Exception as exc:
                 self._break(exc, "the joiner's on_fork")
         if self._stop_cause is not None:
             coro.close()
             return self._turn_away(subtask)
-        if token is None and accept is None and self._limiter is None:
-            runner = self._run(subtask, coro, None)
-        else:
-            runner = self._run(subtask, coro, (token, accept))
+        guard = None
+        if token is not None or accept is not None or self._limiter is not None:
+            guard = Guard(
+                token, self._limiter, accept, self._discard, self._discard_timeout
+            )
+        runner = self._run(subtask, coro, guard)
         runner.send(None)
         self._nursery.start_soon(_identity, runner, name=subtask._name)
         self._running += 1
@@ -224,50 +210,18 @@ class Scope(Generic[R_co]):
         return subtask
 
     async def _run(
-        self,
-        subtask: Subtask[Any],
-        coro: Coro,
-        guards: tuple[CancelToken | None, Accept | None] | None,
+        self, subtask: Subtask[Any], coro: Coro, guard: Guard | None
     ) -> None:
         # Protecting this frame from Ctrl-C would protect the user's code under it,
         # and a second frame to undo that costs every subtask time and memory. So
         # `_start` runs it up to the pause: wherever Ctrl-C lands, it is in the `try`.
         try:
             await _PAUSE
-            value = await (self._guard(subtask, coro, *guards) if guards else coro)
+            value = await (coro if guard is None else guard.run(coro, subtask._name))
         except BaseException as exc:
             self._raised(subtask, coro, exc)
         else:
             self._returned(subtask, value)
-
-    async def _guard(
-        self,
-        subtask: Subtask[Any],
-        coro: Coro,
-        token: CancelToken | None,
-        accept: Accept | None,
-    ) -> Any:
-        """Await `coro` with its extras; `NOTHING` if it was cut short or never ran."""
-        value = NOTHING
-        with nullcontext() if token is None else token.move_on_cancel():
-            async with nullcontext() if self._limiter is None else self._limiter:
-                if self._limiter is not None:
-                    # A failing subtask hands its slot on just before the scope stops.
-                    await checkpoint_if_cancelled()
-                if token is None or not token.cancelled:
-                    value = await coro
-        coro.close()
-        if accept is not None and value is not NOTHING:
-            try:
-                if not accept(value):
-                    raise Rejected(value)
-            except BaseException:
-                if self._discard is not None:
-                    await discard_value(
-                        self._discard, value, self._discard_timeout, subtask._name
-                    )
-                raise
-        return value
 
     @enable_ki_protection
     def _returned(self, subtask: Subtask[Any], value: object) -> None:
@@ -314,7 +268,7 @@ class Scope(Generic[R_co]):
                 and self._joiner.on_complete(subtask)
             ):
                 verb = "failed" if subtask._state is FAILED else "succeeded"
-                self._stop(Stop.JOINER, f"subtask {subtask._name!r} {verb}")
+                self._stop("joiner", f"subtask {subtask._name!r} {verb}")
         except Exception as exc:
             self._break(exc, "the joiner's on_complete")
         finally:
@@ -328,6 +282,8 @@ class Scope(Generic[R_co]):
         """Split what a task raised into its failure and what the nursery must see."""
         if self._watched:
             self._poll()
+        if self._stop_cause is not None and type(exc) is trio.Cancelled:
+            return None, None  # how every loser ends; the same answer as below
         rest: BaseException | None = exc
         if self._token is not None:
             rest = without_token(exc, self._token)
@@ -342,7 +298,7 @@ class Scope(Generic[R_co]):
             interrupt = None if isinstance(rest, trio.Cancelled) else rest
         if interrupt is not None:
             self._broken |= error is not None
-            self._stop(Stop.ERROR, type(_first_leaf(interrupt)).__name__)
+            self._stop("error", type(_first_leaf(interrupt)).__name__)
         elif self._stop_cause is not None:
             # Our own cancellation has done its work. If an enclosing scope was
             # cancelled as well, the checkpoint at the end of the block says so.
@@ -353,17 +309,18 @@ class Scope(Generic[R_co]):
             rest = _first_leaf(rest)
         return error, rest
 
+    @enable_ki_protection
     def _poll(self) -> None:
         """Notice a cancelled token or a passed deadline ahead of the run loop."""
-        if self._stop_cause is not None or self._joined():
+        if self._stop_cause is not None or (self._body_done and not self._running):
             return
         if self._token is not None and self._token.cancelled:
-            self._stop(Stop.TOKEN, self._token.reason)
+            self._stop("token", self._token.reason)
         elif (
             self._timeout is not None
             and self._nursery.cancel_scope.deadline <= trio.current_time()
         ):
-            self._stop(Stop.TIMEOUT, "timeout")
+            self._stop("timeout", "timeout")
 
     def _stop(self, cause: Stop, reason: object) -> None:
         if self._stop_cause is None:
@@ -375,12 +332,12 @@ class Scope(Generic[R_co]):
         """Fail the block with an error that no joiner gets a say on."""
         self._broken = True
         self._failures[object()] = Failure(error, where)
-        self._stop(Stop.ERROR, f"{where} raised {type(error).__name__}")
+        self._stop("error", f"{where} raised {type(error).__name__}")
 
     def _abort(self, error: Exception) -> None:
         """End the block with a shortcut's bad argument, which is raised ungrouped."""
         self._misuse = error
-        self._stop(Stop.ERROR, f"{type(error).__name__} while forking")
+        self._stop("error", f"{type(error).__name__} while forking")
 
     def _hand_over(self, subtask: Subtask[Any]) -> None:
         """Make a finished subtask's value or error the caller's business."""
