@@ -1,1 +1,14 @@
-"""Find cancellation bugs in tests."""
+"""Find cancellation bugs in tests. Nothing here needs pytest."""
+
+from ._promptly import assert_cancels_promptly
+from ._report import CancellationBug, SweepReport
+from ._stuck import StuckCall
+from ._sweep import sweep_cancellation
+
+__all__ = [
+    "CancellationBug",
+    "StuckCall",
+    "SweepReport",
+    "assert_cancels_promptly",
+    "sweep_cancellation",
+]

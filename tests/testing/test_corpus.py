@@ -1,0 +1,102 @@
+import json
+import os
+import sys
+from functools import partial
+
+import pytest
+
+from trio_abandon.testing import CancellationBug, sweep_cancellation
+
+from ..helpers import ROOT, run_python
+from . import corpus
+from .corpus import BUGS
+
+# The others leave a thread behind, so they are swept in a subprocess only.
+TIDY = [name for name in BUGS if BUGS[name].kind not in ("no exit", "leaked thread")]
+
+
+def reports(*names, python=(), **options):
+    done = run_python(*python, "-m", corpus.__name__, *names, cwd=ROOT, **options)
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def found():
+    return reports()
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_the_bug_is_found_at_its_line(name, found):
+    kind, filename, lineno, text = found[name]
+    assert (kind, filename) == (BUGS[name].kind, corpus.__file__), text
+    assert lineno in BUGS[name].blamed_lines(), text
+    assert f"line {lineno}," in text.splitlines()[1]
+    assert text.splitlines()[2].endswith("# blamed")
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_the_fixed_twin_passes(name):
+    report = BUGS[name].sweep(fixed=True, schedules=2, thread_wait=10)
+    assert report.points > 2
+    assert report.warnings == ()
+
+
+@pytest.mark.parametrize("name", TIDY)
+def test_the_arguments_in_the_report_replay_it(name):
+    with pytest.raises(CancellationBug) as first:
+        BUGS[name].sweep(fixed=False)
+    runs = []
+
+    async def counted(trial):
+        runs.append(trial)
+        await BUGS[name].scenario(trial, fixed=False)
+
+    with pytest.raises(CancellationBug) as again:
+        sweep_cancellation(counted, **first.value.replay)
+    assert len(runs) == 2
+    assert (again.value.kind, again.value.lineno, again.value.replay) == (
+        first.value.kind,
+        first.value.lineno,
+        first.value.replay,
+    )
+
+
+def test_one_schedule_can_miss_what_many_find():
+    planted = BUGS["needs_a_particular_order"]
+    scenario = partial(planted.scenario, fixed=False)
+    assert sweep_cancellation(scenario, seed=planted.options["seed"]).points
+    with pytest.raises(CancellationBug) as caught:
+        planted.sweep(fixed=False)
+    assert caught.value.replay["seed"] > planted.options["seed"]
+
+
+def test_twenty_processes_give_one_report(found):
+    names = ["needs_a_particular_order", "bug_in_a_child_task"]
+    for hash_seed in range(20):
+        env = os.environ | {"PYTHONHASHSEED": str(hash_seed)}
+        assert reports(*names, env=env) == {name: found[name] for name in names}
+
+
+@pytest.mark.parametrize("core", ["ctrace", "pytrace", "sysmon"])
+def test_coverage_and_the_sweep_both_see_everything(core, found, tmp_path):
+    coverage = pytest.importorskip("coverage")
+    if core == "sysmon" and not hasattr(sys, "monitoring"):
+        pytest.skip("needs sys.monitoring")
+    names = [name for name in BUGS if BUGS[name].kind == "swallowed"]
+    (tmp_path / "rc").write_text(f"[run]\ncore={core}\ndisable_warnings=no-ctracer\n")
+    data = tmp_path / "data"
+    command = ["-m", "coverage", "run", f"--rcfile={tmp_path / 'rc'}"]
+    command += [f"--data-file={data}", f"--include={corpus.__file__}"]
+    env = {k: v for k, v in os.environ.items() if not k.startswith("COVERAGE")}
+    got = reports(*names, python=command, env=env)
+    assert got == {name: found[name] for name in names}
+
+    measured = coverage.CoverageData(str(data))
+    measured.read()
+    lines = set(measured.lines(corpus.__file__))
+    measured.close()
+    # Only a cancelled run gets to the line after this `except`.
+    [handler] = BUGS["swallowed_by_a_catch_all"].blamed_lines()
+    assert {handler, handler + 1} <= lines
+    assert handler - 1 not in lines

@@ -1,0 +1,105 @@
+"""Which of a run's waits for I/O depend on the world outside it.
+
+A subprocess, or a server on another thread, answers in real time. A socket whose other
+end is in the same run never does while every task is blocked, and a clock that waited
+for it would make each sleep a real one.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import trio
+from trio.lowlevel import Task, wait_readable, wait_writable
+
+from ._workers import SETTLE
+
+_FD_WAITS = (wait_readable.__code__, wait_writable.__code__)
+# What waits for a subprocess or a pipe on macOS and Windows, where they exist.
+_OTHER_WAITS = [
+    getattr(trio.lowlevel, name).__code__
+    for name in ("wait_kevent", "wait_overlapped")
+    if hasattr(trio.lowlevel, name)
+]
+
+
+class IOWaits(trio.abc.SocketFactory):
+    """As the run's socket factory, it learns which sockets the run has made."""
+
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self._tasks = tasks
+        self._made: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+    def socket(
+        self,
+        family: Any = socket.AF_INET,
+        type: Any = socket.SOCK_STREAM,
+        proto: int = 0,
+    ) -> trio.socket.SocketType:
+        sock = socket.socket(family, type, proto)
+        self._made.add(sock)
+        return trio.socket.from_stdlib_socket(sock)
+
+    def busy(self) -> Iterator[tuple[Hashable, float]]:
+        """Identify each wait, and say how soon at most it can be answered."""
+        for task in self._tasks:
+            for frame, _ in task.iter_await_frames():
+                if frame.f_code in _FD_WAITS:
+                    inside = self._is_inside(frame.f_locals["fd"])
+                    yield frame, SETTLE if inside else math.inf
+                elif frame.f_code in _OTHER_WAITS:  # pragma: no cover
+                    yield frame, math.inf
+
+    def _is_inside(self, waited: object) -> bool:
+        if not isinstance(waited, (socket.socket, trio.socket.SocketType)):
+            return False
+        here, peer = _ends(waited)
+        if peer == "":  # half of a socketpair, whose other half only a child can have
+            return not _may_have_children()
+        if peer is None:
+            # A listener's client is a task, or else a thread or a process that the
+            # clock is waiting for anyway. A datagram can come from anywhere.
+            return waited.type == socket.SOCK_STREAM and _is_listening(waited)
+        made = [_ends(sock) for sock in self._made]
+        if (peer, here) in made:  # accepted from one of the run's clients
+            return True
+        return any(to is None and _covers(bound, peer) for bound, to in made)
+
+
+def _ends(sock: Any) -> tuple[Any, Any]:
+    """The socket's own address and its peer's, each None if there is none."""
+    here = peer = None
+    try:
+        here = sock.getsockname()
+        peer = sock.getpeername()
+    except OSError:
+        pass
+    return here, peer
+
+
+def _is_listening(sock: Any) -> bool:
+    try:
+        return bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    except OSError:  # pragma: no cover - macOS cannot tell
+        return True
+
+
+def _covers(bound: Any, address: Any) -> bool:
+    if isinstance(bound, tuple) and bound[0] in ("0.0.0.0", "::"):
+        return isinstance(address, tuple) and bound[1] == address[1]
+    return bool(bound == address)
+
+
+def _may_have_children() -> bool:
+    if not hasattr(os, "waitid"):  # pragma: no cover
+        return True
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True

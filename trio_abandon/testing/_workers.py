@@ -1,0 +1,134 @@
+"""Which threads are working for a Trio run."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import time
+from collections.abc import Collection, Hashable, Iterator
+
+import trio
+import trio.testing
+from trio.lowlevel import Task
+
+from ..to_thread import _registry
+from ..to_thread._call import Call
+from ._places import Stack, thread_frames, thread_stack
+from ._stuck import Waiter, waiters
+
+#: Real seconds for a wake-up that is on its way to arrive.
+SETTLE = 0.002
+
+
+class Workers:
+    """The threads that began after its creation. Use it on the Trio thread."""
+
+    def __init__(self, tasks: Collection[Task]) -> None:
+        self._tasks = tasks
+        self._known_calls = set(_registry.snapshot())
+        self._known_threads = set(threading.enumerate())
+        self._old_waiters = set(waiters())
+        self._calls: list[Call] = []
+        self._ended = 0
+
+    def note_calls(self) -> None:
+        """Call it after each step: a call leaves the registry before it is over."""
+        if not _registry.calls:
+            return
+        for call in _registry.snapshot():
+            if call not in self._known_calls:
+                self._known_calls.add(call)
+                task = call.task
+                if task is None or task in self._tasks:
+                    self._calls.append(call)
+
+    def wait_started(self, timeout: float) -> None:
+        """A call that is cancelled before its worker begins would test nothing."""
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline and any(
+            call.status() == "running" and call._job is not None
+            for call in self._live_calls()
+        ):
+            time.sleep(SETTLE / 20)
+
+    def stuck(self) -> list[Waiter]:
+        return [each for key, each in waiters().items() if key not in self._old_waiters]
+
+    def busy(self) -> Iterator[tuple[Hashable, float]]:
+        """Identify each thread that may yet wake a task, and say how soon at most."""
+        # Look at the stuck ones last. One that is released in between is then busy.
+        calls, threads = self._live_calls(), self._other_threads()
+        stuck = self.stuck()
+        for call in calls:
+            status = call.status()
+            if status == "finished":  # a stream keeps such a call until the next read
+                yield (call, status), 25 * SETTLE
+            elif status != "waiting" and (
+                call._helper is not None
+                or call._hooks_ran is not None
+                or all(waiter.call is not call for waiter in stuck)
+            ):
+                yield call, math.inf
+        if self._ended:
+            yield self._ended, SETTLE
+        held = {waiter.thread for waiter in stuck if waiter.call is None}
+        yield from ((each, math.inf) for each in threads if each.ident not in held)
+        held -= {thread.ident for thread in threads}
+        if self._count_trio_workers(calls) > len(held):
+            yield from ((each, math.inf) for each in self._identify_trio_workers())
+
+    def alive(self) -> list[tuple[str, Stack]]:
+        """Name each thread that is still at work, and say where."""
+        calls = [call for call in self._live_calls() if call.status() != "finished"]
+        alive = [
+            (repr(call.name), thread_stack(call._worker or call._helper))
+            for call in calls
+        ]
+        alive += [
+            ("a threading.Thread", thread_stack(thread.ident))
+            for thread in self._other_threads()
+        ]
+        if self._count_trio_workers(calls) > 0:
+            alive.append(("a worker of trio.to_thread.run_sync", []))
+        return alive
+
+    def _live_calls(self) -> list[Call]:
+        self.note_calls()
+        live = [call for call in self._calls if not call.done.get()]
+        self._ended += len(self._calls) - len(live)
+        self._calls = live
+        return live
+
+    def _count_trio_workers(self, calls: list[Call]) -> int:
+        """Trio counts the awaited workers; its limiter, the abandoned ones as well."""
+        ours = sum(
+            call.task is not None and call.status() == "running" for call in calls
+        )
+        limiter = trio.to_thread.current_default_thread_limiter()
+        return max(trio.testing.active_thread_count() - ours, limiter.borrowed_tokens)
+
+    def _identify_trio_workers(self) -> Iterator[Hashable]:
+        limiter = trio.to_thread.current_default_thread_limiter()
+        yield from limiter.statistics().borrowers
+        for task in self._tasks:
+            for frame, _ in task.iter_await_frames():
+                if frame.f_code is trio.to_thread.run_sync.__code__:
+                    yield frame
+
+    def _other_threads(self) -> list[threading.Thread]:
+        """The new threads, apart from Trio's pool and an executor's idle ones."""
+        new = [t for t in threading.enumerate() if t not in self._known_threads]
+        frames = sys._current_frames() if new else {}
+        working = []
+        for thread in new:
+            modules = [
+                str(frame.f_globals.get("__name__"))
+                for frame, _ in thread_frames(frames.get(thread.ident or 0))
+            ]
+            modules = [module for module in modules if module != "threading"]
+            if modules and modules[0].startswith("trio."):
+                self._known_threads.add(thread)
+            elif modules != ["concurrent.futures.thread"]:
+                working.append(thread)
+        return working
