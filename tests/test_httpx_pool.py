@@ -5,8 +5,11 @@ import gc
 import itertools
 import random
 import ssl
+from functools import partial
 
 import httpx
+import hypercorn.config
+import hypercorn.trio
 import pytest
 import trio
 import trio.testing
@@ -209,6 +212,34 @@ async def test_an_error_in_the_callers_trace_leaks_no_socket(
     async with serve(hello, server_tls) as server, connect(server, 1) as client:
         with pytest.raises(KeyError):
             await client.get("/", extensions={"trace": trace})
+
+
+async def test_http2_keeps_the_connection_that_winner_and_loser_share():
+    order, stop, config = itertools.count(), trio.Event(), hypercorn.config.Config()
+    config.bind, config.loglevel = ["127.0.0.1:0"], "ERROR"
+
+    async def app(scope, receive, send):
+        if scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                await send({"type": (await receive())["type"] + ".complete"})
+        elif next(order) % 2 == 0:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+        else:
+            await send({"type": "http.response.start", "status": 200})
+            await send({"type": "http.response.body", "body": b"hello"})
+
+    inner = httpx.AsyncHTTPTransport(http1=False, http2=True)
+    transport = HedgedTransport(inner, hedger=Hedger(delay=0.01))
+    async with trio.open_nursery() as nursery:
+        server = partial(hypercorn.trio.serve, app, config, shutdown_trigger=stop.wait)
+        [url] = await nursery.start(server)
+        async with httpx.AsyncClient(transport=transport, timeout=PATIENCE) as client:
+            for _ in range(5):
+                assert (await client.get(url)).text == "hello"
+            [connection] = inner._pool.connections
+            assert connection.info().endswith("HTTP/2, IDLE, Request Count: 10")
+        stop.set()
 
 
 async def test_2000_streaming_calls_with_random_cancellation(connect):

@@ -142,7 +142,9 @@ class _Exchange:
                 )
             except BaseExceptionGroup as group:
                 # Beside a cancellation or Ctrl-C, the failures are only logged.
-                interrupt = group.split(Exception)[1]
+                failed, interrupt = group.split(Exception)
+                if failed is None:
+                    raise
             outcome = self._settle(interrupt)
             if isinstance(outcome, BaseException):
                 raise_as_is(outcome)

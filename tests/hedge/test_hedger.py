@@ -15,6 +15,7 @@ from pytest import approx
 
 from trio_abandon import CancelToken, Hedger, Rejected, ScopeFailed, TokenCancelled
 
+from ..benchmarks.bench_hedging import percentile, tail
 from ..helpers import fail, logged, succeed
 from .attempts import Script, run_virtual
 
@@ -259,6 +260,13 @@ async def test_memory_is_bounded(autojump_clock):
         assert await held_after(900) < full + 150
     finally:
         tracemalloc.stop()
+
+
+def test_untuned_it_comes_close_to_the_best_fixed_delay():
+    latencies, extra_load = tail("rare stalls", calls=5000)
+    plain, best, ours = (percentile(each, 99.9) for each in latencies.values())
+    assert ours <= 1.15 * best < plain / 10
+    assert extra_load <= 0.05
 
 
 @pytest.mark.parametrize("outage", ["slow", "down"])
