@@ -18,9 +18,10 @@ from .._checks import check_sync_fn
 CAN_POLL = os.name == "posix"
 
 # epoll refuses regular files, macOS cannot poll a terminal, and Windows has no poll.
-_Selector = (
-    selectors.PollSelector if sys.platform == "linux" else selectors.SelectSelector
-)
+if sys.platform == "linux":
+    _Selector = selectors.PollSelector
+else:  # pragma: no cover
+    _Selector = selectors.SelectSelector
 
 _BUILT_IN = (io.FileIO, io.BufferedReader, io.BufferedWriter)
 
@@ -71,7 +72,7 @@ def read_some(file: Any, size: int) -> bytes:
 
 def _is_buffered_and_nonblocking(file: object) -> bool:
     return (
-        CAN_POLL
+        sys.platform != "win32"
         and isinstance(file, io.BufferedReader)
         and isinstance(file.raw, (io.FileIO, socket.SocketIO))
         and not os.get_blocking(file.fileno())

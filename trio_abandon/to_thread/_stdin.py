@@ -107,7 +107,8 @@ def _raw_file(file: Any) -> io.RawIOBase | None:
 
 
 def _drop_typed_ahead(fd: int) -> None:
-    assert sys.platform != "win32"
+    if sys.platform == "win32":  # pragma: no cover
+        return
     import fcntl
     import termios
 

@@ -1,6 +1,7 @@
 """What the three wrappers share: the books, closing, hooks and Ctrl-C."""
 
 import asyncio
+import os
 import signal
 import threading
 
@@ -261,6 +262,20 @@ def test_ctrl_c_loses_nothing_even_to_the_next_run(kind):
     ]
     file.give(ENDS[kind])
     assert trio.run(use) == ENDS[kind]
+
+
+@every_kind
+async def test_an_operation_of_another_process_is_not_waited_for(kind, monkeypatch):
+    file = Steered()
+    stream, use = kind(file)
+    await cancel_when_blocked(use)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(trio.BrokenResourceError, match="forked"):
+            await use()
+        await stream.aclose()
+    assert file.closed_on == []
+    file.give(ENDS[kind])
 
 
 def test_under_asyncio_the_error_says_why():

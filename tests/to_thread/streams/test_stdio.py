@@ -204,6 +204,13 @@ async def test_a_replaced_stdin_reads_as_with_the_built_in(make, monkeypatch, ca
     assert b"".join([chunk async for chunk in to_thread.stdin()]) == text.encode()
 
 
+async def test_a_regular_file_as_stdin_is_read_where_it_stands(tmp_path, monkeypatch):
+    (tmp_path / "input").write_text("a\nb\n", encoding="utf-16")
+    with open(tmp_path / "input", encoding="utf-16") as file:
+        monkeypatch.setattr(sys, "stdin", file)
+        assert [input(), await to_thread.input()] == ["a", "b"]
+
+
 async def test_each_stdin_keeps_its_own_bytes_and_idle_ones_are_let_go(monkeypatch):
     monkeypatch.setattr(sys, "stdin", first := io.StringIO("ab\n"))
     assert await to_thread.stdin().receive_some(1) == b"a"
