@@ -182,7 +182,7 @@ class CancelToken:
 
     def fail_on_cancel(
         self, *, grace: float = 0
-    ) -> AbstractContextManager[trio.CancelScope, bool]:
+    ) -> AbstractContextManager[trio.CancelScope]:
         """Like `move_on_cancel`, but a block cut short raises `TokenCancelled`."""
         return Bridge(self, grace, True)
 
