@@ -1,0 +1,96 @@
+"""`nox` runs what CI runs; `nox --list` shows the rest."""
+
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "coverage", "typing", "install", "docs"]
+nox.options.error_on_missing_interpreters = False
+
+PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.14t", "3.15"]
+OLDEST_TRIO = "trio==0.31.0"
+ROOT = Path(__file__).parent
+
+
+@nox.session(python=PYTHONS)
+def tests(session):
+    """Run the suite on each supported Python that is installed."""
+    session.install("-e", ".[test]")
+    session.run("python", "-m", "pytest", *session.posargs)
+
+
+@nox.session
+def oldest(session):
+    """Run the suite on the oldest supported Trio."""
+    session.install("-e", ".[test]", OLDEST_TRIO)
+    session.run("python", "-m", "pytest", *session.posargs)
+
+
+@nox.session
+def coverage(session):
+    """Run the suite, and enforce the branch coverage set in pyproject.toml."""
+    session.install("-e", ".[test]")
+    session.run("coverage", "erase")
+    session.run("coverage", "run", "-m", "pytest", *session.posargs)
+    session.run("coverage", "combine", "--quiet")
+    session.run("coverage", "report")
+
+
+@nox.session
+def lint(session):
+    """Run ruff on all code, and strict mypy on the source."""
+    session.install("-e", ".[httpx]", "ruff", "mypy", "pytest")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    for platform in ["linux", "darwin", "win32"]:
+        session.run("mypy", "--platform", platform)
+
+
+@nox.session
+def typing(session):
+    """Check the types that users see: with mypy, pyright and trio-typing."""
+    session.install(".[httpx]", "mypy", "pyright[nodejs]", "pytest")
+    usage = str(ROOT / "tests/typing/usage.py")
+    with session.chdir(session.create_tmp()):  # so that they see the installed copy
+        session.run("pyright", "--verifytypes", "trio_abandon", "--ignoreexternal")
+        session.run("mypy", "--strict", "--config-file=", usage)
+        # Its stubs shadow Trio's own types. Its mypy plugin crashes, so it stays off.
+        session.install("trio-typing")
+        session.run("mypy", "--strict", "--config-file=", usage)
+
+
+@nox.session
+def install(session):
+    """Install the wheel, the sdist and the git URL, and run a program on each."""
+    outside = Path(session.create_tmp()).resolve()
+    shutil.rmtree(outside / "dist", ignore_errors=True)
+    session.install("build")
+    session.run("python", "-m", "build", "--outdir", str(outside / "dist"), silent=True)
+    program = shutil.copy(ROOT / "docs/examples/booking_assistant.py", outside)
+    [wheel], [sdist] = (outside.glob(f"dist/*{end}") for end in [".whl", ".tar.gz"])
+    with session.chdir(outside):
+        for source in [wheel, sdist, f"git+{ROOT.as_uri()}"]:
+            session.install("--force-reinstall", str(source))
+            session.run("python", "-I", "-W", "error", program, silent=True)
+
+
+@nox.session
+def docs(session):
+    """Build the manual into build/html, with warnings as errors."""
+    session.install("-e", ".[httpx]", "sphinx", "myst-parser", "furo")
+    session.run("sphinx-build", "-q", "-W", "-E", "docs", "build/html")
+
+
+@nox.session
+def bench(session):
+    """Measure against bare Trio and other libraries: `nox -s bench -- scopes`."""
+    session.install("-e", ".[test]", "aiometer", "aioresult", "matplotlib")
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session
+def soak(session):
+    """Run a million operations under random faults: `nox -s soak -- --seed 7`."""
+    session.install("-e", ".[test]")
+    session.run("python", "-W", "error", "-m", "tests.soak", *session.posargs)
