@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures as cf
+import functools
 import random
 import sys
 import time
@@ -29,8 +30,10 @@ class Books:
         self.caplog = caplog
         self.limiter = to_thread.AbandonLimiter(3)
 
-    def work(self, n, yields):
+    def work(self, n, yields, cancel=None):
         self.made.append(n)
+        if cancel is not None:
+            cancel()
         for _ in range(yields):
             time.sleep(0)
         if n % 10 == 0:
@@ -60,7 +63,7 @@ class Books:
 
 async def test_10000_cancellations_of_run_sync(caplog):
     books, rng, numbers = Books(caplog), random.Random(0), iter(range(10**6))
-    cancelled = 0
+    cancelled, run = 0, trio.lowlevel.current_trio_token()
 
     async def cancel(scope, ticks):
         for _ in range(ticks):
@@ -71,11 +74,15 @@ async def test_10000_cancellations_of_run_sync(caplog):
         nonlocal cancelled
         while cancelled < 10_000:
             n, scope = next(numbers), trio.CancelScope()
-            nursery.start_soon(cancel, scope, rng.randrange(6))
+            args = [n, rng.randrange(3)]
+            if rng.random() < 0.5:
+                nursery.start_soon(cancel, scope, rng.randrange(4))
+            else:  # timed from the worker's side, to race with its end
+                args.append(functools.partial(run.run_sync_soon, scope.cancel))
             with scope:
                 try:
                     value = await to_thread.run_sync(
-                        books.work, n, rng.randrange(3), **books.options(n)
+                        books.work, *args, **books.options(n)
                     )
                 except LookupError as exc:
                     value = exc.args[0]

@@ -98,6 +98,21 @@ def test_needs_trio():
             asyncio.run(coro)
 
 
+async def test_needs_a_task():
+    class OutsideAnyTask(trio.abc.Instrument):
+        def before_io_wait(self, timeout):
+            trio.lowlevel.remove_instrument(self)
+            try:
+                to_thread.run_sync(print).send(None)
+            except RuntimeError as exc:
+                errors.append(exc)
+
+    errors = []
+    trio.lowlevel.add_instrument(OutsideAnyTask())
+    await until(lambda: errors)
+    assert counts() == (0, 0, 0)
+
+
 async def test_a_cancelled_caller_starts_nothing():
     ran = []
     with trio.CancelScope() as scope:
@@ -235,6 +250,11 @@ async def test_wait_on_abandon_waits_for_the_worker_and_the_hooks():
         gate, on_abandon=on_abandon, discard=got.append, wait_on_abandon=math.inf
     )
     assert (got, counts()) == (["row", "hook ended"], (0, 0, 0))
+
+
+async def test_wait_on_abandon_with_nothing_left_to_wait_for(autojump_clock):
+    await finish_then_cancel(Gate(), wait_on_abandon=7)
+    assert trio.current_time() == 0
 
 
 async def test_wait_on_abandon_is_bounded(autojump_clock):

@@ -389,7 +389,8 @@ def test_no_descriptor_for_the_duplicate_is_logged(server, monkeypatch, caplog):
     gate.entered.wait(PATIENCE)
     monkeypatch.setattr(socket, "dup", dup)
     assert future.cancel()
-    assert logged(caplog) == [("ERROR", error)]
+    assert logged(caplog) == [("ERROR", None)]
+    assert "Too many open files" in caplog.text
 
 
 @pytest.mark.parametrize("has_fileno", [False, True])

@@ -140,6 +140,27 @@ def test_one_token_cancels_a_long_queue_and_starts_none_of_it():
     gate.open()
 
 
+@pytest.mark.parametrize("cancel_first", [False, True])
+def test_cancel_races_with_the_queue_dropping_the_call(cancel_first, monkeypatch):
+    limiter, token, gate, answers = AbandonLimiter(1), CancelToken(), Gate(), []
+    started(gate, token=token, limiter=limiter)
+    waiting = submit(print, token=token, limiter=limiter)
+    real = waiting._call.withdraw
+
+    def withdraw(*args):
+        if cancel_first:
+            answers.append(waiting.cancel())
+        withdrawn = real(*args)
+        answers.append(waiting.cancel())
+        return withdrawn
+
+    monkeypatch.setattr(waiting._call, "withdraw", withdraw)
+    token.cancel("esc")
+    assert set(answers) == {True}
+    assert cause(waiting).reason == ("future cancelled" if cancel_first else "esc")
+    gate.open()
+
+
 def test_refusals():
     limiter, gate = AbandonLimiter(1, 1), Gate()
     future = started(gate, limiter=limiter)

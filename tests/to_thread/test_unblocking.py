@@ -173,9 +173,10 @@ async def test_wait_on_abandon_keeps_the_interrupt_off_the_next_query(conn):
 async def test_a_lock_that_comes_late_is_released():
     lock = threading.Lock()
     lock.acquire()
+    entered = threading.Event()
     await abandon(
-        lock.acquire,
-        when=lambda: to_thread._registry.snapshot()[0].stack() if counts()[0] else None,
+        lambda: (entered.set(), lock.acquire()),
+        when=entered.is_set,
         discard=lambda _: lock.release(),
     )
     lock.release()

@@ -185,11 +185,12 @@ class Call:
         self._let_go()
         return result
 
-    def withdraw(self) -> bool:
+    def withdraw(self, reason: object = None) -> bool:
         """Close a call that has not started, without serving the limiter's queue."""
         with lock:
             if self._state is not _NEW:
                 return False
+            self.reason = reason
             self._close()
         self._let_go()
         return True

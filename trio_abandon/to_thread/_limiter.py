@@ -90,7 +90,7 @@ class AbandonLimiter:
         return True
 
     def _refusal(self) -> TooManyAbandoned:
-        oldest = min(self._abandoned, key=lambda call: call.created)
+        oldest = min(list(self._abandoned), key=lambda call: call.created)
         return TooManyAbandoned(
             f"{len(self._abandoned)} abandoned calls have not ended (max_abandoned is"
             f" {self._max_abandoned}); the oldest is {oldest.name!r}, made"

@@ -101,7 +101,7 @@ def _wait_for_cleanups() -> None:
 
 def count(include: Callable[[Call], bool]) -> CallStatistics:
     with lock:
-        states = [call.status() for call in calls if include(call)]
+        states = [call.status() for call in list(calls) if include(call)]
     return CallStatistics(
         states.count("running"), states.count("waiting"), states.count("abandoned")
     )

@@ -87,29 +87,35 @@ class SocketWatch:
         # The lock makes another thread's send wait until we are done, or win. Oldest
         # first, a TLS socket has its descriptor by the time the plain one has none.
         with lock:
-            settled = [self._shut_down(sock) for sock in list(self._sockets)]
-        return all(settled)
+            errors = [self._shut_down(sock) for sock in list(self._sockets)]
+        settled = True
+        for error in filter(None, errors):
+            if error.errno == errno.ENOTCONN:
+                settled = False
+            else:  # not under the lock: a log handler may connect
+                logger.error(
+                    "could not shut down a socket of %r: %s", self._name, error
+                )
+        return settled
 
-    def _shut_down(self, sock: socket.socket) -> bool:
+    def _shut_down(self, sock: socket.socket) -> OSError | None:
         fd = sock.fileno()
         if fd == -1 or _owners.get(fd) is not self:
-            return True
+            return None
         try:
             # The worker may close `sock` now, and the number be reused. A socket
             # forgets its number before it closes, so a second look tells.
             duplicate = socket.dup(fd)
             if sock.fileno() != fd:
                 socket.close(duplicate)
-                return True
+                return None
             # A plain socket: `SSLSocket.shutdown` would drop to sending cleartext.
             with socket.socket(sock.family, sock.type, sock.proto, duplicate) as plain:
                 plain.shutdown(socket.SHUT_RDWR)
         except OSError as exc:
-            if exc.errno == errno.ENOTCONN:
-                return False
             if sock.fileno() == fd:
-                logger.exception("could not shut down a socket of %r", self._name)
-        return True
+                return exc.with_traceback(None)  # which would keep `sock` open
+        return None
 
     def _use(self, fd: int, sock: object) -> None:
         with lock:

@@ -110,7 +110,7 @@ class _CallFuture(Future[T]):
         # The limiter is in a loop over its queue. `withdraw` leaves the next call to
         # that loop, where `abandon` would recurse once for every waiting call.
         if self._token is not None and self._token.cancelled:
-            if self._call.withdraw():
+            if self._call.withdraw(self._token.reason):
                 super().cancel()
             return
         if error is None:
