@@ -1,0 +1,127 @@
+"""Mixes every feature under random cancellation, then checks that nothing is left.
+
+The seed fixes each client's choices. When threads and signals land is up to the OS.
+"""
+
+import argparse
+import faulthandler
+import gc
+import logging
+import os
+import random
+import sys
+import threading
+import time
+from collections import Counter
+
+import trio
+
+from trio_abandon import CancelToken, to_thread
+
+from .cancellers import by_signal, by_task, by_thread
+from .ledger import Ledger
+from .operations import Client
+
+CLIENTS = 16
+HANG = 60  # seconds that one operation may take
+SPARE_BLOCKS = 3000  # of memory: caches, and tables that keep their largest size
+
+
+async def drive(client, count, cancel_later, tally):
+    rng, ledger = client.rng, client.ledger
+    async with trio.open_nursery() as nursery:
+        for _ in range(count):
+            operation, token = rng.choice(client.operations), CancelToken()
+            source = rng.choice(["none", "deadline", "task", "thread", "signal"])
+            if source == "task":
+                nursery.start_soon(by_task, token, rng.randrange(8))
+            elif source in cancel_later:
+                cancel_later[source](token)
+            seconds = rng.uniform(0, 0.01) if source == "deadline" else HANG
+            try:
+                with trio.move_on_after(seconds) as timer:
+                    with token.move_on_cancel() as scope:
+                        await operation(token)
+            except Exception as error:
+                ledger.see(error)
+            if timer.cancelled_caught and seconds == HANG:
+                ledger.problems.append(f"{operation.__name__} hung")
+            if timer.cancelled_caught or scope.cancelled_caught:
+                tally[f"cancelled by {source}"] += 1
+            tally["operations"] += 1
+            await trio.lowlevel.checkpoint()
+    with trio.fail_after(HANG):
+        await client.finish()
+    tally["bytes"] += client.received
+
+
+async def soak(seed, operations, ledger, tally):
+    with by_thread() as thread, by_signal() as signal:
+        cancel_later = {"thread": thread, "signal": signal}
+        async with trio.open_nursery() as nursery:
+            for number in range(CLIENTS):
+                client = Client(random.Random(f"{seed}/{number}"), ledger)
+                count = -(-operations // CLIENTS)
+                nursery.start_soon(drive, client, count, cancel_later, tally)
+    with trio.fail_after(HANG):
+        await to_thread.wait_abandoned_done()
+
+
+def resources(threads):
+    """Count what is in use, once Trio's idle threads have timed out (after 10 s)."""
+    deadline = time.monotonic() + HANG
+    while threading.active_count() > threads and time.monotonic() < deadline:
+        time.sleep(0.1)
+    gc.collect()
+    return (
+        threading.active_count(),
+        len(os.listdir("/dev/fd")),
+        sys.getallocatedblocks(),
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--operations", type=int, default=1_000_000)
+    parser.add_argument(
+        "--seconds", type=int, default=1800, help="fail after this long"
+    )
+    args = parser.parse_args()
+    faulthandler.dump_traceback_later(args.seconds, exit=True)
+
+    ledger, tally, threads = Ledger(), Counter(), threading.active_count()
+    logger = logging.getLogger("trio_abandon")
+    logger.addHandler(ledger)
+    logger.setLevel(logging.INFO)
+    sys.unraisablehook = ledger.problems.append
+
+    trio.run(soak, "warm-up", 2000, ledger, Counter())
+    before, started = resources(threads), time.monotonic()
+    trio.run(soak, args.seed, args.operations, ledger, tally)
+    seconds, after = time.monotonic() - started, resources(threads)
+
+    print(f"seed {args.seed}, {seconds:.0f} s")
+    for name, count in sorted(tally.items()):
+        print(f"{name}: {count:,}")
+    print(f"values lost: {len(ledger.values)}\nerrors lost: {len(ledger.errors)}")
+    problems = ledger.problems
+    for name, old, new, spare in zip(
+        ["threads", "descriptors", "memory blocks"],
+        before,
+        after,
+        [0, 0, SPARE_BLOCKS],
+        strict=True,
+    ):
+        print(f"{name}: {old:,} before, {new:,} after")
+        if new > old + spare:
+            problems.append(f"{name} leaked")
+    if after[0] > threads or any(vars(to_thread.statistics()).values()):
+        problems.append(f"workers are left: {to_thread.statistics()}")
+    if ledger.values or ledger.errors:
+        problems.append("values or errors were lost")
+    if problems:
+        sys.exit("\n".join(map(str, problems[:20])))
+
+
+main()
