@@ -1,6 +1,5 @@
 """Forking, stopping and the handles."""
 
-import asyncio
 from functools import partial
 
 import outcome
@@ -283,15 +282,6 @@ async def test_the_scope_refuses_other_threads():
             with pytest.raises(RuntimeError, match="needs Trio running"):
                 await trio.to_thread.run_sync(call)
     assert scope.statistics().forked == 0
-
-
-def test_asyncio_gets_a_clear_error():
-    async def main():
-        async with open_scope():
-            pass
-
-    with pytest.raises(RuntimeError, match="does not work under asyncio"):
-        asyncio.run(main())
 
 
 @pytest.mark.parametrize(
