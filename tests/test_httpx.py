@@ -304,4 +304,6 @@ def test_without_httpx_the_import_names_the_extra():
         """
     )
     assert done.stdout == "the core imports\n"
-    assert done.stderr.endswith("needs httpx: pip install 'trio_abandon[httpx]'\n")
+    assert (
+        "needs httpx: pip install 'trio_abandon[httpx]'" in done.stderr.splitlines()[-1]
+    )

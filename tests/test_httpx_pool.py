@@ -200,7 +200,13 @@ async def test_a_queued_request_leaves_without_waiting_for_a_slot(connect):
 
 
 @pytest.mark.parametrize(
-    "point", ["connect_tcp.complete", "start_tls.started", "start_tls.complete"]
+    "point",
+    [
+        "connect_tcp.complete",
+        "start_tls.started",
+        "start_tls.complete",
+        "headers.started",
+    ],
 )
 async def test_an_error_in_the_callers_trace_leaks_no_socket(
     connect, server_tls, point
