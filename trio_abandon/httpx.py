@@ -20,8 +20,7 @@ try:
     import httpx
 except ModuleNotFoundError as exc:
     raise ModuleNotFoundError(
-        "trio_abandon.httpx needs httpx: pip install 'trio_abandon[httpx]'",
-        name=exc.name,
+        "trio_abandon.httpx needs httpx: pip install 'trio_abandon[httpx]'"
     ) from exc
 
 __all__ = ["HedgedTransport"]
