@@ -29,13 +29,6 @@ def _ours(error: BaseException) -> Iterator[trio.Cancelled]:
         yield error
 
 
-def _contexts(error: BaseException) -> Iterator[BaseException]:
-    seen = {id(error)}
-    while (context := error.__context__) is not None and id(context) not in seen:
-        seen.add(id(context))
-        yield (error := context)
-
-
 class _Journey:
     def __init__(self, cancelled: trio.Cancelled) -> None:
         self.cancelled = cancelled
@@ -46,12 +39,32 @@ class _Journey:
         self.task: object = None
         self.in_trusted_frame = False
         self.in_trusted_exit = False
-        #: The errors that were raised in those frames while they handled it.
-        self.replacements: set[int] = set()
+        #: An `ExitStack` drops one error for the next, and is not to blame.
+        self.in_plumbing = False
         self.replaced = False
 
+    def follow(self, event: Event) -> None:
+        kind, frame, error, detail = event
+        if kind == "raised":
+            self.carrier, self.task = error, detail[0]
+            self.lines.setdefault(frame, [])
+            self.in_trusted_frame = is_trusted(frame)
+            self.in_plumbing = self.in_trusted_frame or is_plumbing(frame)
+            self.in_trusted_exit = self.replaced = False
+        elif kind != "handling":
+            self.in_trusted_exit = kind == "offered"
+        elif frame in self.lines and not is_plumbing(frame):
+            # An error that came in between has been dealt with, unless it shows again.
+            self.replaced = self.in_plumbing = False
+            self.lines[frame].append(detail)
+
     def is_swallowed(self) -> bool:
-        return not (self.in_trusted_frame or self.in_trusted_exit or self.replaced)
+        return not (
+            self.in_trusted_frame
+            or self.in_trusted_exit
+            or self.in_plumbing
+            or self.replaced
+        )
 
     def handler(self) -> Stack:
         """The ``except`` or ``with`` line at which it stopped."""
@@ -80,15 +93,7 @@ class Custody:
     """What the tracer's events add up to. It keeps no frame or exception alive."""
 
     def __init__(self, events: list[Event], *, finished: bool) -> None:
-        journeys: dict[int, _Journey] = {}
-        for event in events:
-            if event.error.__context__ is not None:
-                _note_replacement(journeys, event)
-            for cancelled in _ours(event.error):
-                if id(cancelled) not in journeys:
-                    journeys[id(cancelled)] = _Journey(cancelled)
-                _follow(journeys[id(cancelled)], event)
-
+        journeys = _follow_all(events)
         #: Whether any await raised the sweep's `trio.Cancelled`.
         self.delivered = bool(journeys)
         #: Each await that did, without repeats.
@@ -97,15 +102,15 @@ class Custody:
         self.swallowed_at: Stack | None = None
         #: The type of each error that was being handled when one came, and where.
         self.erased: list[tuple[str, Stack]] = []
-        for journey in journeys.values():
+        for journey in journeys:
             cancelled = journey.cancelled
             stack = stack_of(traceback.walk_tb(cancelled.__traceback__))
             if stack and stack not in self.raised_at:
                 self.raised_at.append(stack)
-            error = cancelled.__context__
-            if isinstance(error, Exception) and _is_users(error):
-                self.erased.append((type(error).__name__, stack))
-        swallowed = [each for each in journeys.values() if each.is_swallowed()]
+            context = cancelled.__context__
+            if isinstance(context, Exception) and _is_users(context):
+                self.erased.append((type(context).__name__, stack))
+        swallowed = [each for each in journeys if each.is_swallowed()]
         if not finished:
             # A handler that is still at its cleanup may yet raise. It cannot once its
             # task has swallowed a later one.
@@ -121,26 +126,22 @@ def _is_users(error: Exception) -> bool:
     return not (tb is None or is_trusted(tb.tb_frame) or is_cancellation(error))
 
 
-def _note_replacement(journeys: dict[int, _Journey], event: Event) -> None:
-    for context in _contexts(event.error):
-        for cancelled in _ours(context):
-            journey = journeys.get(id(cancelled))
-            if journey is None:
-                continue
-            if event.kind == "raised" and event.frame in journey.lines:
-                journey.replacements.add(id(event.error))
-            journey.replaced |= id(event.error) in journey.replacements
-
-
-def _follow(journey: _Journey, event: Event) -> None:
-    if event.kind == "raised":
-        journey.carrier, journey.task = event.error, event.task
-        journey.lines.setdefault(event.frame, [])
-        journey.in_trusted_frame = is_trusted(event.frame)
-        journey.in_trusted_exit = journey.replaced = False
-    elif event.kind != "handling":
-        journey.in_trusted_exit = event.kind == "offered"
-    elif event.frame in journey.lines:
-        # An error that came in between has been dealt with, unless it shows up again.
-        journey.replaced = False
-        journey.lines[event.frame].append(event.lineno)
+def _follow_all(events: list[Event]) -> list[_Journey]:
+    journeys: dict[int, _Journey] = {}
+    # For each error, those that it was raised on top of. `__context__` cannot tell:
+    # neither a nursery nor `athrow` sets it.
+    replaces: dict[int, set[_Journey]] = {}
+    for kind, frame, error, detail in events:
+        if kind == "raised" and (handled := detail[1]) not in (None, error):
+            under = {journeys.get(id(each)) for each in _ours(handled)}
+            replaces.setdefault(id(error), set()).update(
+                (each for each in under if each is not None and frame in each.lines),
+                replaces.get(id(handled), ()),
+            )
+        for journey in replaces.get(id(error), ()):
+            journey.replaced = True
+        for cancelled in _ours(error):
+            if id(cancelled) not in journeys:
+                journeys[id(cancelled)] = _Journey(cancelled)
+            journeys[id(cancelled)].follow((kind, frame, error, detail))
+    return list(journeys.values())

@@ -15,10 +15,11 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import trio
-from trio.lowlevel import Task, wait_readable, wait_writable
+from trio.lowlevel import Task, current_statistics, wait_readable, wait_writable
 
 from ._workers import SETTLE
 
+_COUNTS = [f"tasks_waiting{kind}" for kind in ("", "_read", "_write", "_overlapped")]
 _FD_WAITS = (wait_readable.__code__, wait_writable.__code__)
 # What waits for a subprocess or a pipe on macOS and Windows, where they exist.
 _OTHER_WAITS = [
@@ -47,6 +48,9 @@ class IOWaits(trio.abc.SocketFactory):
 
     def busy(self) -> Iterator[tuple[Hashable, float]]:
         """Identify each wait, and say how soon at most it can be answered."""
+        io = current_statistics().io_statistics
+        if sum(getattr(io, name, 0) for name in _COUNTS) <= 1:
+            return  # that one is Trio's own wake-up socket
         for task in self._tasks:
             for frame, _ in task.iter_await_frames():
                 if frame.f_code in _FD_WAITS:

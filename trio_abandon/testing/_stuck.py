@@ -49,10 +49,11 @@ class StuckCall:
                 "a StuckCall on the Trio thread would stop every task:"
                 " call it in a worker thread"
             )
+        # First, or a sweep's clock could jump while this wake-up is still to come.
+        self._started.set(True)
         key = object()
         _waiters[key] = Waiter(self, threading.get_ident(), current.call)
         try:
-            self._started.set(True)
             self._released.wait_sync()
         finally:
             del _waiters[key]

@@ -10,7 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import trio
 from trio.lowlevel import current_task, in_trio_task
@@ -22,12 +22,14 @@ TraceFunction: TypeAlias = Callable[[FrameType, Any, Any], Any]
 _SUSPENDS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_GENERATOR
 _EXITS = ("__exit__", "__aexit__")
 _RETURNS = {dis.opmap.get(name) for name in ("RETURN_VALUE", "RETURN_CONST")}
-# Nearly every cancellation comes through these, and none stops in them.
+# Nearly every cancellation comes through these, and they call no user's code.
 _CONDUITS = {
     id(fn.__code__)
     for fn in (
         trio.sleep,
         trio.sleep_forever,
+        trio.sleep_until,
+        trio.lowlevel.checkpoint,
         trio.lowlevel.cancel_shielded_checkpoint,
         trio.lowlevel.checkpoint_if_cancelled,
         trio.lowlevel.wait_task_rescheduled,
@@ -35,26 +37,28 @@ _CONDUITS = {
 }
 
 
-class Event(NamedTuple):
-    #: "raised": `error` arrived in `frame`. "handling": `frame` ran the line `lineno`
-    #: while handling it. "offered": a trusted ``__exit__`` got it. "declined": that
-    #: ``__exit__`` has let it go on.
-    kind: Literal["raised", "handling", "offered", "declined"]
-    frame: FrameType
-    error: BaseException
-    lineno: int = 0
-    task: object = None
+#: What happened, in which frame, to which error, and a detail.
+#:
+#: - "raised": it arrived in the frame; the task, and the error being handled.
+#: - "handling": the frame ran a line while handling it; the line's number.
+#: - "offered": a trusted ``__exit__`` got it. "declined": that has let it go on.
+Event: TypeAlias = tuple[
+    Literal["raised", "handling", "offered", "declined"], FrameType, BaseException, Any
+]
 
 
 class Tracer:
     """Traces from its creation until `stop`."""
 
     def __init__(self) -> None:
-        self.events: list[Event] = []
+        self._events: list[Event] = []
+        self._offers: dict[FrameType, BaseException] = {}
         self._other: TraceFunction | None = sys.gettrace()
-        self._hook = self._on_call
+        self._hook = self._on_call if self._other is None else self._on_shared_call
         for frame, _ in thread_frames(sys._getframe(1)):
-            frame.f_trace = _FrameTracer(self.events, frame, frame.f_trace)
+            if frame.f_trace is None:
+                frame.f_trace_lines = False
+            frame.f_trace = _both(self._on_event, frame.f_trace)
         sys.settrace(self._hook)
 
     def stop(self) -> list[Event]:
@@ -62,65 +66,69 @@ class Tracer:
         intact = sys.gettrace() is self._hook
         if intact:
             sys.settrace(self._other)
-        events = self.events[:] if intact else []
-        self.events.clear()
+        events = self._events[:] if intact else []
+        self._events.clear()
+        self._offers.clear()
         return events
 
+    def _on_shared_call(self, frame: FrameType, event: str, arg: object) -> Any:
+        assert self._other is not None
+        other = self._other(frame, event, arg)
+        sys.settrace(self._hook)  # coverage's C tracer puts itself back each time
+        wants_lines = frame.f_trace_lines
+        if self._on_call(frame, event, arg) is None:
+            return other
+        frame.f_trace_lines |= wants_lines
+        return _both(self._on_event, other)
+
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
-        other = None
-        if self._other is not None:
-            other = self._other(frame, event, arg)
-            sys.settrace(self._hook)  # coverage's C tracer puts itself back each time
         code = frame.f_code
         if code.co_name in _EXITS and sys.exception() is not None:
-            tracer = _FrameTracer(self.events, frame, other)
-            tracer.note_exit(frame)
-            return tracer
-        if code.co_flags & _SUSPENDS and id(code) not in _CONDUITS:
-            return _FrameTracer(self.events, frame, other)
-        return other
+            caller = frame.f_back
+            if caller is None or id(caller.f_code) in _CONDUITS:
+                return None
+            self._note_exit(frame, caller)
+        elif not code.co_flags & _SUSPENDS or id(code) in _CONDUITS:
+            return None
+        frame.f_trace_lines = sys.exception() is not None and not is_trusted(frame)
+        return self._on_event
 
+    def _note_exit(self, frame: FrameType, caller: FrameType) -> None:
+        code = frame.f_code  # its arguments: self, type, error, traceback
+        error = code.co_argcount == 4 and frame.f_locals.get(code.co_varnames[2])
+        if isinstance(error, BaseException):
+            # The line event of a `with` comes before the error counts as handled.
+            self._events.append(("handling", caller, error, caller.f_lineno))
+            if is_trusted(frame):
+                self._offers[frame] = error
+                self._events.append(("offered", frame, error, None))
 
-class _FrameTracer:
-    __slots__ = ("_events", "_offered", "_other")
-
-    def __init__(
-        self, events: list[Event], frame: FrameType, other: TraceFunction | None
-    ) -> None:
-        self._events = events
-        self._other = other
-        self._offered: BaseException | None = None
-        if other is None:
-            frame.f_trace_lines = sys.exception() is not None
-
-    def note_exit(self, frame: FrameType) -> None:
-        code, values = frame.f_code, frame.f_locals
-        # (self, type, error, traceback)
-        error = values.get(code.co_varnames[2]) if code.co_argcount == 4 else None
-        if not isinstance(error, BaseException) or (caller := frame.f_back) is None:
-            return
-        # The line event of a `with` comes before Python counts the error as handled.
-        self._events.append(Event("handling", caller, error, caller.f_lineno))
-        if is_trusted(frame):
-            self._offered = error
-            self._events.append(Event("offered", frame, error))
-
-    def __call__(self, frame: FrameType, event: str, arg: Any) -> _FrameTracer:
-        if self._other is not None:
-            self._other = self._other(frame, event, arg) or self._other
+    def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "line":
             if (error := sys.exception()) is not None:
-                self._events.append(Event("handling", frame, error, frame.f_lineno))
+                self._events.append(("handling", frame, error, frame.f_lineno))
         elif event == "exception":
             # Under a tracer, an await that completes shows as StopIteration.
             if arg[0] is not StopIteration and arg[0] is not StopAsyncIteration:
                 task = current_task() if in_trio_task() else None
-                self._events.append(Event("raised", frame, arg[1], 0, task))
-                frame.f_trace_lines = True
+                self._events.append(("raised", frame, arg[1], (task, sys.exception())))
+                if not is_trusted(frame):
+                    frame.f_trace_lines = True
         elif (
-            self._offered is not None
+            frame in self._offers
             and (arg is None or arg is False)
             and frame.f_code.co_code[frame.f_lasti] in _RETURNS
         ):
-            self._events.append(Event("declined", frame, self._offered))
-        return self
+            self._events.append(("declined", frame, self._offers[frame], None))
+
+
+def _both(ours: TraceFunction, other: TraceFunction | None) -> TraceFunction:
+    """Returning None leaves a frame's trace function in place."""
+
+    def trace(frame: FrameType, event: str, arg: object) -> None:
+        nonlocal other
+        if other is not None:
+            other = other(frame, event, arg) or other
+        ours(frame, event, arg)
+
+    return trace

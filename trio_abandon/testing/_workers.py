@@ -7,18 +7,23 @@ import sys
 import threading
 import time
 from collections.abc import Collection, Hashable, Iterator
+from types import CodeType
 
 import trio
 import trio.testing
 from trio.lowlevel import Task
 
+from .._cancel._latch import Latch
 from ..to_thread import _registry
 from ..to_thread._call import Call
+from ..to_thread._operation import Operation
 from ._places import Stack, thread_frames, thread_stack
-from ._stuck import Waiter, waiters
+from ._stuck import waiters
 
-#: Real seconds for a wake-up that is on its way to arrive.
+#: Real seconds for something that is already on its way to arrive.
 SETTLE = 0.002
+
+_SWEEPER = f"{__package__}._sweep"
 
 
 class Workers:
@@ -30,7 +35,7 @@ class Workers:
         self._known_threads = set(threading.enumerate())
         self._old_waiters = set(waiters())
         self._calls: list[Call] = []
-        self._ended = 0
+        self._ending = False
 
     def note_calls(self) -> None:
         """Call it after each step: a call leaves the registry before it is over."""
@@ -47,31 +52,27 @@ class Workers:
         """A call that is cancelled before its worker begins would test nothing."""
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline and any(
-            call.status() == "running" and call._job is not None
-            for call in self._live_calls()
+            map(_is_starting, self._live_calls())
         ):
             time.sleep(SETTLE / 20)
-
-    def stuck(self) -> list[Waiter]:
-        return [each for key, each in waiters().items() if key not in self._old_waiters]
 
     def busy(self) -> Iterator[tuple[Hashable, float]]:
         """Identify each thread that may yet wake a task, and say how soon at most."""
         # Look at the stuck ones last. One that is released in between is then busy.
         calls, threads = self._live_calls(), self._other_threads()
-        stuck = self.stuck()
+        stuck = [
+            each for key, each in waiters().items() if key not in self._old_waiters
+        ]
         for call in calls:
-            status = call.status()
-            if status == "finished":  # a stream keeps such a call until the next read
-                yield (call, status), 25 * SETTLE
-            elif status != "waiting" and (
-                call._helper is not None
-                or call._hooks_ran is not None
-                or all(waiter.call is not call for waiter in stuck)
-            ):
+            hooks_ran = call._hooks_ran is None or call._hooks_ran.get()
+            is_stuck = hooks_ran and any(waiter.call is call for waiter in stuck)
+            if not is_stuck and call.status() != "waiting":
                 yield call, math.inf
-        if self._ended:
-            yield self._ended, SETTLE
+        if self._ending:
+            # The call is over, but its thread may not have woken the task yet.
+            self._ending = _is_any_thread_in(Latch.set.__code__)
+            if self._ending:
+                yield Latch, math.inf
         held = {waiter.thread for waiter in stuck if waiter.call is None}
         yield from ((each, math.inf) for each in threads if each.ident not in held)
         held -= {thread.ident for thread in threads}
@@ -80,7 +81,7 @@ class Workers:
 
     def alive(self) -> list[tuple[str, Stack]]:
         """Name each thread that is still at work, and say where."""
-        calls = [call for call in self._live_calls() if call.status() != "finished"]
+        calls = self._live_calls()
         alive = [
             (repr(call.name), thread_stack(call._worker or call._helper))
             for call in calls
@@ -95,15 +96,17 @@ class Workers:
 
     def _live_calls(self) -> list[Call]:
         self.note_calls()
-        live = [call for call in self._calls if not call.done.get()]
-        self._ended += len(self._calls) - len(live)
+        live = [call for call in self._calls if not _is_over(call)]
+        self._ending |= len(live) < len(self._calls)
         self._calls = live
         return live
 
     def _count_trio_workers(self, calls: list[Call]) -> int:
         """Trio counts the awaited workers; its limiter, the abandoned ones as well."""
         ours = sum(
-            call.task is not None and call.status() == "running" for call in calls
+            call.task is not None and call.status() == "running"
+            for call in calls
+            if not isinstance(call, Operation)
         )
         limiter = trio.to_thread.current_default_thread_limiter()
         return max(trio.testing.active_thread_count() - ours, limiter.borrowed_tokens)
@@ -117,7 +120,7 @@ class Workers:
                     yield frame
 
     def _other_threads(self) -> list[threading.Thread]:
-        """The new threads, apart from Trio's pool and an executor's idle ones."""
+        """The new threads, but for Trio's pool, other sweeps and idle executors."""
         new = [t for t in threading.enumerate() if t not in self._known_threads]
         frames = sys._current_frames() if new else {}
         working = []
@@ -127,8 +130,34 @@ class Workers:
                 for frame, _ in thread_frames(frames.get(thread.ident or 0))
             ]
             modules = [module for module in modules if module != "threading"]
-            if modules and modules[0].startswith("trio."):
+            if (modules and modules[0].startswith("trio.")) or _SWEEPER in modules:
                 self._known_threads.add(thread)
             elif modules != ["concurrent.futures.thread"]:
                 working.append(thread)
         return working
+
+
+def _is_starting(call: Call) -> bool:
+    """Whether a thread is on its way. A task that was given a slot has yet to ask."""
+    task = call.task
+    frames = task.iter_await_frames() if isinstance(task, Task) else ()
+    return (
+        call.status() == "running"
+        and call._job is not None
+        and all(frame.f_code.co_name != "acquire_on_behalf_of" for frame, _ in frames)
+    )
+
+
+def _is_over(call: Call) -> bool:
+    done = bool(call.done.get())
+    if isinstance(call, Operation) and call._begun.get():
+        return done and bool(call.ready.get())
+    return done
+
+
+def _is_any_thread_in(code: CodeType) -> bool:
+    return any(
+        frame.f_code is code
+        for top in sys._current_frames().values()
+        for frame, _ in thread_frames(top)
+    )
