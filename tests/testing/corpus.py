@@ -3,6 +3,7 @@
 A ``# blamed`` comment marks the line that the report must point at. As a program, this
 prints the report of each bug that is named in its arguments, as JSON.
 """
+# ruff: noqa: B030
 
 import inspect
 import json

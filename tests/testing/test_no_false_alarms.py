@@ -16,8 +16,9 @@ import trio.testing
 
 from trio_abandon import to_thread
 from trio_abandon.testing import StuckCall, sweep_cancellation
+from trio_abandon.testing._io import _covers
 
-from ..helpers import PATIENCE, posix_only
+from ..helpers import PATIENCE, posix_only, run_script
 
 
 def sweep(scenario, **options):
@@ -260,9 +261,6 @@ async def server():
         nursery.cancel_scope.cancel()
 
 
-# If the clock waited for the next two, it would take PATIENCE for each sleep.
-
-
 def test_a_server_in_the_same_run():
     async def scenario(trial):
         async with server() as port:
@@ -274,11 +272,9 @@ def test_a_server_in_the_same_run():
 
     start = time.monotonic()
     sweep(scenario)
-    assert time.monotonic() - start < PATIENCE
+    assert time.monotonic() - start < PATIENCE  # the clock did not wait for it
 
 
-# httpcore leaves its async generators to the collector when it is cancelled.
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_httpx():
     async def scenario(trial):
         async with server() as port:
@@ -399,3 +395,25 @@ def test_threads_that_are_started_once_and_stay_are_no_leak():
         lasting[0].join()
         for pool in pools:
             pool.shutdown()
+
+
+def test_a_listener_on_every_interface_is_in_the_run_too():
+    assert _covers(("0.0.0.0", 8000), ("127.0.0.1", 8000))
+    assert not _covers(("0.0.0.0", 8000), ("127.0.0.1", 8001))
+
+
+@posix_only
+def test_the_clock_does_not_wait_for_a_socket_pair():
+    # In a process of its own, since that rule needs one that has no children.
+    done = run_script("""
+        import trio
+        from trio_abandon.testing import sweep_cancellation
+
+        async def scenario(trial):
+            ours, theirs = trio.socket.socketpair()
+            with ours, theirs, trial.cancellable(), trio.move_on_after(1):
+                await ours.recv(1)
+
+        print(sweep_cancellation(scenario, thread_wait=3600))
+    """)
+    assert (done.stdout, done.stderr) == ("No bug at 3 points.\n", "")

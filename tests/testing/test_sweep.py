@@ -392,3 +392,32 @@ def test_it_works_without_pytest():
         print(sweep_cancellation.__name__, StuckCall.__name__)
     """)
     assert (done.stdout, done.stderr) == ("sweep_cancellation StuckCall\n", "")
+
+
+def test_a_report_points_past_installed_packages(tmp_path):
+    source = "async def a(): await b()\nasync def b(): await c()\n"
+    source += "async def c(): await d()\nasync def d(): await trio.sleep(1)\n"
+    filename = str(tmp_path / "site-packages" / "client.py")
+    exec(compile(source, filename, "exec"), client := {"trio": trio})
+
+    async def scenario(trial):
+        with trial.cancellable() as block:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(client["a"])
+        assert not block.cancelled_caught
+
+    bug = bug_in(scenario, only=4)
+    assert str(bug).splitlines()[2].strip().startswith("async with trio.open_nursery")
+    assert "[2 more frames in installed packages]" in str(bug)
+    assert f'File "{filename}", line 4, in d' in str(bug)
+
+
+def test_a_fault_in_the_sweep_itself_is_no_pass(monkeypatch):
+    monkeypatch.setattr(_run, "task_stack", None)
+    with pytest.raises(RuntimeError, match="lost track of a run"):
+        sweep_cancellation(sleeps)
+
+
+async def test_straight_from_a_trio_task():
+    assert sweep_cancellation(sleeps).points == 5
+    assert orders() == await trio.to_thread.run_sync(orders)

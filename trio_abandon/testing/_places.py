@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable
+from itertools import chain, groupby
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple, TypeAlias
@@ -61,11 +62,12 @@ def thread_stack(ident: int | None) -> Stack:
 
 
 def task_stack(task: Task) -> Stack:
-    """Where `task` waits; if that is all library code, where its parent does."""
-    stack = stack_of(task.iter_await_frames())
-    if stack or task.parent_nursery is None:
+    """Where `task` waits; if none of that is the user's code, after its parent."""
+    ended = task.coro.cr_frame is None  # Trio 0.31 cannot walk such a task
+    stack = [] if ended else stack_of(task.iter_await_frames())
+    if any(map(is_own, stack)) or task.parent_nursery is None:
         return stack
-    return task_stack(task.parent_nursery.parent_task)
+    return task_stack(task.parent_nursery.parent_task) + stack
 
 
 def error_stack(error: BaseException) -> Stack:
@@ -76,22 +78,28 @@ def error_stack(error: BaseException) -> Stack:
     return stack
 
 
-def most_telling(stack: Stack) -> Place | None:
-    """The innermost place, in the user's own code rather than an installed package."""
-    own = [
-        place
-        for place in stack
-        if {"site-packages", "dist-packages"}.isdisjoint(Path(place.filename).parts)
-    ]
-    return (own or stack)[-1] if stack else None
+def is_own(place: Place) -> bool:
+    """Whether it is in the user's code, and not in an installed package."""
+    return {"site-packages", "dist-packages"}.isdisjoint(Path(place.filename).parts)
+
+
+def most_telling(*stacks: Stack) -> Place | None:
+    """The innermost place of the first stack that has one, the user's if possible."""
+    places = [place for stack in stacks for place in reversed(stack)]
+    return next(chain(filter(is_own, places), places), None)
 
 
 def render(stack: Stack) -> list[str]:
     """Lay `stack` out as a traceback, which editors and terminals turn into links."""
     lines = []
-    for place in stack:
-        filename, lineno, function = place
-        lines.append(f'  File "{filename}", line {lineno}, in {function}')
-        if source := place.source().strip():
-            lines.append(f"    {source}")
+    for own, group in groupby(stack, is_own):
+        places = list(group)
+        if not own and len(places) > 3:
+            lines.append(f"  [{len(places) - 2} more frames in installed packages]")
+            del places[:-2]
+        for place in places:
+            filename, lineno, function = place
+            lines.append(f'  File "{filename}", line {lineno}, in {function}')
+            if source := place.source().strip():
+                lines.append(f"    {source}")
     return lines

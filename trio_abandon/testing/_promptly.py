@@ -11,10 +11,11 @@ import trio
 import trio.testing
 from trio.lowlevel import Task
 
+from .._cancel._latch import Latch
 from .._checks import call_async, check_callable, check_number, name_of, require_trio
 from ..to_thread import _registry
 from ._places import render, task_stack
-from ._stuck import waiters
+from ._stuck import StuckCall, overdue
 
 Ts = TypeVarTuple("Ts")
 
@@ -43,13 +44,15 @@ async def assert_cancels_promptly(
     require_trio("assert_cancels_promptly()")
     coro = call_async("async_fn", async_fn, args)
     name = name_of(async_fn)
-    old_waiters = set(waiters())
+    held: list[StuckCall] = []
+    give_up: Latch[list[StuckCall]] = Latch()
     scope, ended = trio.CancelScope(), trio.Event()
     result: outcome.Outcome[object] = outcome.Value(None)
     ended_at = 0.0
 
     async def call() -> None:
         nonlocal result, ended_at
+        overdue.set(give_up)
         try:
             with scope:
                 await coro
@@ -70,10 +73,8 @@ async def assert_cancels_promptly(
             for task in nursery.child_tasks:
                 where = ["It was waiting here:", *render(task_stack(task))]
         finally:
-            new = [each for key, each in waiters().items() if key not in old_waiters]
-            held = [] if ended.is_set() else new
-            for waiter in held:
-                waiter.stuck.release()
+            if not ended.is_set():
+                give_up.set(held)
 
     result.unwrap()
     if too_early:

@@ -81,7 +81,7 @@ class Run(trio.abc.Instrument):
         self._stepping: _Progress | None = None
         self._stepping_inside = False
         self._changed = False  # since the last point
-        self._given_up = False
+        self._given_up = self._watched_to_the_end = False
         self._io = IOWaits(self._tasks)
         self._clock = PatientClock(thread_wait, self._busy)
         self._over = threading.Event()
@@ -103,6 +103,9 @@ class Run(trio.abc.Instrument):
                 self._given_up = True
             if self.hang is None:
                 thread.join()
+                if self.error is None and not self._watched_to_the_end:
+                    # Trio logs an instrument's error and goes on without it.
+                    raise RuntimeError("the sweep lost track of a run: see Trio's log")
 
     def _supervise(self, thread: threading.Thread) -> None:
         ticks = -1
@@ -231,6 +234,9 @@ class Run(trio.abc.Instrument):
         self._ticks += 1
         if not self._runnable and (self._given_up or self._clock.on_idle(timeout)):
             self._park("every task is blocked, and no deadline is left")
+
+    def after_run(self) -> None:
+        self._watched_to_the_end = True
 
     def _cancel(self, moment: str, task: Task) -> None:
         self.block.cancel(moment, task_stack(task))

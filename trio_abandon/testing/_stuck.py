@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from contextvars import ContextVar
 from typing import NamedTuple, final
 
 from trio.lowlevel import in_trio_run
@@ -20,6 +21,9 @@ class Waiter(NamedTuple):
 
 
 _waiters: dict[object, Waiter] = {}
+
+#: When it is set, it releases the calls made in this context, and lists them.
+overdue: ContextVar[Latch[list[StuckCall]]] = ContextVar("overdue")
 
 
 def waiters() -> dict[object, Waiter]:
@@ -53,10 +57,20 @@ class StuckCall:
         self._started.set(True)
         key = object()
         _waiters[key] = Waiter(self, threading.get_ident(), current.call)
+        latch = overdue.get(None) or Latch()
         try:
+            if not self._released.get():
+                latch.add(key, lambda _: self._give_up(latch))
             self._released.wait_sync()
         finally:
+            latch.remove(key)
             del _waiters[key]
+
+    def _give_up(self, latch: Latch[list[StuckCall]]) -> None:
+        held = latch.get()
+        assert held is not None
+        held.append(self)
+        self.release()
 
     def release(self) -> None:
         """Let every call return, now and later. Safe from any thread, and to repeat."""

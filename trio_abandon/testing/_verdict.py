@@ -20,7 +20,7 @@ MAX_STACKS = 4
 class Finding(NamedTuple):
     kind: str
     summary: str
-    #: The first stack that is not empty has the line to look at.
+    #: Where the line to look at is to be found, likeliest first.
     suspects: list[Stack]
     details: list[str]
 
@@ -41,10 +41,12 @@ def judge(run: Run, max_delay: float, thread_wait: float) -> Finding | None:
             summary = f"the scenario never ends: {why}"
             return Finding("no exit", summary, cancelled + stacks, details)
         summary = f"the cancelled block never exits: {why}"
-        return Finding("no exit", summary, [swallowed or [], *stacks], details)
+        return Finding(
+            "no exit", summary, [swallowed] if swallowed else stacks, details
+        )
     if swallowed is not None:
         summary = "trio.Cancelled was swallowed"
-        return Finding("swallowed", summary, [swallowed, *cancelled], swallower)
+        return Finding("swallowed", summary, [swallowed], swallower)
     if run.error is not None:
         suspects = [*cancelled, error_stack(run.error)]
         return Finding("failed", "the scenario failed", suspects, [])
@@ -79,7 +81,7 @@ def judge_uncancelled(run: Run, found: Finding | None) -> Finding | None:
 def write_up(
     found: Finding, run: Run, replay: dict[str, Any], total: int = 0
 ) -> CancellationBug:
-    place = next(filter(None, map(most_telling, found.suspects)), None)
+    place = most_telling(*found.suspects)
     lines = [f"[{found.kind}] {found.summary}", *render([place] if place else [])]
     block = run.block
     if block.moment is not None:
