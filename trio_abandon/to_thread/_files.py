@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import gc
 import io
 import os
 import selectors
 import socket
 import sys
-import weakref
 from typing import Any
 
 from .._checks import check_sync_fn
@@ -61,6 +58,8 @@ def poll(file: Any, event: int, timeout: float | None = None) -> bool:
 def read_some(file: Any, size: int) -> bytes:
     """Wait for the first bytes and no longer. Empty only at the end of the file."""
     read = getattr(file, "read1", file.read)
+    if getattr(type(file), "read1", None) is io.BufferedIOBase.read1:
+        read = file.read  # the base class's only raises
     while True:
         chunk = read(size)
         if chunk == b"" and _is_buffered_and_nonblocking(file):
@@ -90,33 +89,11 @@ def write_all(file: Any, data: bytes) -> None:
         count = file.write(rest)
         if count is None and isinstance(file, io.RawIOBase):
             poll(file, selectors.EVENT_WRITE)
-        elif count is None:  # it does not count, so it takes everything
+        elif type(count) is not int:  # it does not count, so it takes everything
             break
-        elif count == 0:
+        elif count <= 0:
             raise OSError(f"write() took none of {len(rest)} bytes")
         else:
             rest = memoryview(rest)[count:]
     if hasattr(file, "flush"):
         file.flush()
-
-
-def keep_text_wrapper(file: object) -> object:
-    """At exit, find the text file whose ``buffer`` is `file`, for the caller to hold.
-
-    Collecting it would close the buffer, and closing one whose lock a stuck daemon
-    thread holds aborts the interpreter.
-    """
-    if isinstance(file, io.BufferedIOBase):
-        return _text_wrappers().get(id(file))
-    return None
-
-
-@functools.cache
-def _text_wrappers() -> weakref.WeakValueDictionary[int, Any]:
-    # Asking for `buffer` raises on one that is detached or half built.
-    return weakref.WeakValueDictionary(
-        (id(part), each)
-        for each in gc.get_objects()
-        if type(each) is io.TextIOWrapper
-        for part in gc.get_referents(each)
-    )

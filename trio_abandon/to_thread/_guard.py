@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Awaitable, Callable
 from types import TracebackType
 from typing import TypeVar, TypeVarTuple
@@ -33,6 +34,8 @@ class Guard:
         self._close_on_abandon = close_on_abandon
         # Taken with one atomic `pop`: runs on two threads can share a standard stream.
         self._free = [True]
+        # Only the stream holds its guard, so no call can come after this.
+        weakref.finalize(self, lane.unseen.log_from_now_on)
 
     def __enter__(self) -> None:
         require_trio(self.lane.name)

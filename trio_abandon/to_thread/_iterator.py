@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar, cast, final
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
 from ._files import describe
 from ._guard import Guard
@@ -66,10 +66,7 @@ class IteratorChannel(trio.abc.ReceiveChannel[T]):
         """
         lane = self._lane
         with self._guard:
-            if lane.operation is None and lane.error is None:
-                await checkpoint_if_cancelled()
-                lane.start(self._source.next)
-            await lane.wait()
+            await lane.resume_or_run(self._source.next)
             if lane.value is _END:  # left in place, so that the end repeats
                 raise trio.EndOfChannel
             return cast("T", lane.take()[0])

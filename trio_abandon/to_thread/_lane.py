@@ -157,6 +157,13 @@ class Lane:
         if self.closed.get() is not None:
             raise trio.ClosedResourceError(f"another task closed {self.name}")
 
+    async def resume_or_run(self, fn: Callable[..., object], *args: object) -> None:
+        """Wait for the result that is owed, or else for a new ``fn(*args)``."""
+        if self.operation is None and self.error is None:
+            await checkpoint_if_cancelled()
+            self.start(fn, *args)
+        await self.wait()
+
     def take(self) -> Any:
         """Take the value of the operation that has ended, or raise its error."""
         self.raise_if_failed()

@@ -14,10 +14,10 @@ from .._cancel._latch import Latch
 from .._cancel._token import CancelToken
 from .._log import logger
 from ._call import Call, current
-from ._files import keep_text_wrapper
 from ._hooks import Hooks
 from ._limiter import AbandonLimiter
 from ._registry import lock
+from ._stream_exit import flush_standard_streams, text_files_to_keep
 
 #: A read may idle for days, so streams take no running slot from anyone. Each running
 #: operation has a stream of its own, which leaves only the abandoned ones to cap.
@@ -108,6 +108,7 @@ class Operation(Call):
         # A call that is abandoned before it starts never runs. Its thread is already
         # on the way, so this waits for the OS's scheduler and not for the file.
         self._begun.wait_sync()
+        self.task = None  # `abandon` does nothing the second time
         self.abandon(reason, f"task {current_task().name!r}")
 
     def wait_for_cleanup(self, deadline: float) -> None:
@@ -116,4 +117,5 @@ class Operation(Call):
             max(0, deadline - time.monotonic())
         ):
             logger.info("%r was still stuck at exit", self.name)
-        self._text_wrapper = keep_text_wrapper(self._file)
+            flush_standard_streams(self.ready)
+        self._kept = text_files_to_keep(self._file)  # for as long as the worker lives

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
 from .._checks import check_count
 from ._files import check_binary_file, describe, read_some
@@ -60,7 +60,7 @@ class Reader(trio.abc.ReceiveStream):
 
     @enable_ki_protection
     def discard_pending(self) -> None:
-        """Drop the bytes that have come and that no read has returned.
+        """Drop the bytes that were taken from the file and that no read has returned.
 
         Call it before a new question, so that a late answer to the last one is not
         taken for the reply. On `stdin`, it also drops what was typed ahead.
@@ -87,10 +87,7 @@ class _FileIntake(Intake):
     async def fetch(self) -> bytes:
         lane = self._lane
         while True:
-            if lane.operation is None and lane.error is None:
-                await checkpoint_if_cancelled()
-                lane.start(read_some, self._file, self._chunk_size)
-            await lane.wait()
+            await lane.resume_or_run(read_some, self._file, self._chunk_size)
             if lane.value == b"":  # left in place, so that the end repeats
                 return b""
             chunk: bytes | None = lane.take()

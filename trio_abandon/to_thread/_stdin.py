@@ -26,6 +26,9 @@ from ._turns import Turns
 
 _NAME = "to_thread.stdin()"
 
+#: The most seconds that `discard_pending` waits for a read that should not block.
+_SETTLE = 1.0
+
 # Both are keyed by process too: what a parent has read is not its forked child's.
 _readers: dict[int, Reader] = {}
 _sources: dict[tuple[int, int], _Source] = {}
@@ -77,11 +80,13 @@ class _Source(Intake):
 
     def discard(self) -> None:
         super().discard()
-        if self._lane.value:
-            self._lane.value = None
-        # A worker that is about to read would leave a read from here to block.
-        if _files.CAN_POLL and self.raw and self._lane.in_flight() is None:
-            _drop_typed_ahead(self.raw.fileno())
+        if _files.CAN_POLL and self.raw:
+            # A worker in flight was sent for bytes that had come, which are stale too.
+            # It blocks only if another process took them, and then none are left.
+            operation = self._lane.in_flight()
+            if operation is None or operation.ready.wait_sync(_SETTLE):
+                _drop_typed_ahead(self.raw.fileno())
+        self._lane.value = None
 
     def decode(self, line: bytes) -> str:
         """Give what the built-in gives for `line`."""

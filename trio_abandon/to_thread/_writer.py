@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
@@ -30,7 +29,6 @@ class Writer(trio.abc.SendStream):
         self._lane = lane
         self._start_write = start_write
         self._guard = Guard(lane, close_on_abandon)
-        weakref.finalize(self, lane.unseen.log_from_now_on)
 
     @enable_ki_protection
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:

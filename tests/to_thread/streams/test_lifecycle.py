@@ -1,6 +1,7 @@
 """What the three wrappers share: the books, closing, hooks and Ctrl-C."""
 
 import asyncio
+import gc
 import os
 import signal
 import threading
@@ -9,7 +10,7 @@ import pytest
 import trio
 
 from tests.helpers import PATIENCE, logged
-from trio_abandon import to_thread
+from trio_abandon import dump, to_thread
 from trio_abandon.to_thread import _operation
 
 from .tools import Steered, cancel_when_blocked, until
@@ -53,6 +54,27 @@ async def test_a_left_operation_is_listed_with_its_reason(kind):
     file.give(ENDS[kind])
     await to_thread.wait_abandoned_done()
     assert to_thread.statistics().abandoned == 0
+
+
+@every_kind
+async def test_an_operation_that_is_left_twice_belongs_to_no_task(kind):
+    file = Steered()
+    stream, use = kind(file)
+    await cancel_when_blocked(use)
+    await cancel_when_blocked(getattr(stream, "flush", use))
+    at_the_top = [node.name for node in dump().children]
+    file.give(ENDS[kind])
+    assert f"wrap_{kind.__name__}(Steered)" in at_the_top
+
+
+@reading_kinds
+async def test_the_error_of_a_dropped_stream_is_logged(kind, caplog):
+    file = Steered()
+    await cancel_when_blocked(kind(file)[1])
+    file.give(error := OSError())
+    await to_thread.wait_abandoned_done()
+    gc.collect()
+    assert logged(caplog) == [("INFO", error)]
 
 
 async def test_idle_readers_take_no_running_slot():

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import select
 import subprocess
 
 import pytest
@@ -97,7 +98,8 @@ READS = [
     ("await to_thread.stdin().receive_some()", False),
     ("await to_thread.wrap_reader(sys.stdin.buffer).receive_some()", True),
     ("await to_thread.wrap_iterator(sys.stdin).receive()", True),
-    ("await to_thread.wrap_iterator(sys.stdin.buffer).receive()", True),
+    ("await to_thread.wrap_iterator(iter(input, None)).receive()", True),
+    ("await to_thread.wrap_reader(gzip.open(sys.stdin.buffer)).readline()", True),
 ]
 WRITES = [
     ("while True: await to_thread.print('x' * 5000)", True),
@@ -156,9 +158,50 @@ def test_exit_while_stuck_behind_a_stand_in_for_stdout():
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+@posix_only
+@pytest.mark.parametrize(
+    "call",
+    [
+        "print('kept', end=''); await to_thread.input()",
+        "sys.stdout.reconfigure(encoding='utf-8-sig');"
+        " await to_thread.print('x' * 10**6, end='kept')",
+    ],
+    ids=["text of the built-in", "no way around the file"],
+)
+def test_exit_waits_for_a_worker_that_is_inside_stdout(call):
+    # Python gives that lock one second once it is finalizing, and then aborts.
+    setup = f"""{SHORT_BOUND}
+    import atexit
+    await to_thread.print(end="")  # so that our exit hook is not the first to run
+    atexit.register(os.write, 2, b"!")
+    """
+    read_fd, write_fd = os.pipe()
+    fill(write_fd)
+    if "to_thread.print" in call:
+        os.read(read_fd, 8192)  # room for the write to begin
+    pipes = {"stdin": subprocess.PIPE, "stdout": write_fd, "stderr": subprocess.PIPE}
+    command = program(leave(call, setup))
+    with subprocess.Popen(command, env=ENV, **pipes) as process:
+        with open(read_fd, "rb") as output:
+            os.close(write_fd)
+            assert os.read(process.stderr.fileno(), 1) == b"!"
+            assert not select.select([process.stderr], [], [], 1.5)[0]
+            assert output.read().endswith(b"kept")
+        assert (process.wait(PATIENCE), process.stderr.read()) == (0, b"")
+
+
+def test_exit_with_a_stuck_write_and_no_standard_output():
+    setup = f"{SHORT_BOUND}; sys.stdout.close()"
+    call = (
+        "await to_thread.wrap_writer(open(os.pipe()[1], 'wb')).send_all(bytes(10**6))"
+    )
+    done = run(program(leave(call, setup)))
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_accepted_data_and_an_owed_close_are_drained_at_exit(tmp_path):
     body = f"""
-    import gzip, time
+    import time
     {ENDLESS_BOUND}
     class Slow(gzip.GzipFile):
         def write(self, data):

@@ -132,6 +132,15 @@ async def test_a_reused_buffer_is_copied_and_text_is_an_error():
         await reader.receive_some()
 
 
+async def test_a_buffered_file_that_defines_only_read():
+    class Body(io.BufferedIOBase):
+        def read(self, size):
+            return b"body"
+
+    async with wrap_reader(Body()) as reader:
+        assert await reader.receive_some() == b"body"
+
+
 async def test_bad_arguments(tmp_path):
     with tempfile.NamedTemporaryFile("w+") as temporary:
         for text in (io.StringIO(), temporary):

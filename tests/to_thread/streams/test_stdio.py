@@ -5,12 +5,13 @@ import io
 import os
 import sys
 import threading
+import time
 
 import pytest
 import trio
 from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
-from tests.helpers import logged
+from tests.helpers import PATIENCE, logged, posix_only
 from trio_abandon import to_thread
 from trio_abandon.to_thread import _stdin
 
@@ -257,6 +258,36 @@ async def test_a_late_answer_can_be_discarded(typed, poll):
     await to_thread.wait_abandoned_done()
     to_thread.stdin().discard_pending()
     typed.write(b"n\n")
+    assert await to_thread.input() == "n"
+
+
+@posix_only
+@pytest.mark.parametrize("has_read", [False, True])
+async def test_an_answer_at_the_deadline_is_discarded_too(typed, monkeypatch, has_read):
+    read, left = _stdin._read_if_ready, threading.Event()
+
+    def slow_read(raw):
+        chunk = read(raw) if has_read else None
+        left.wait(PATIENCE)
+        time.sleep(0.02)  # still in flight at the discard
+        return chunk or read(raw)
+
+    monkeypatch.setattr(_stdin, "_read_if_ready", slow_read)
+    monkeypatch.setattr(_stdin, "_SETTLE", PATIENCE)
+    typed.write(b"y\n")
+    assert await cancel_when_blocked(to_thread.stdin().readline)
+    left.set()
+    to_thread.stdin().discard_pending()
+    typed.write(b"n\n")
+    assert await to_thread.input() == "n"
+
+
+async def test_a_late_end_of_input_is_discarded(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", terminal := SteeredText())
+    assert await cancel_when_blocked(to_thread.stdin().readline)
+    terminal.give("", "n\n")
+    await to_thread.wait_abandoned_done()
+    to_thread.stdin().discard_pending()
     assert await to_thread.input() == "n"
 
 

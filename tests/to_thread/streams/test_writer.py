@@ -33,8 +33,23 @@ async def test_short_writes_are_finished():
     assert file.written == [b"a", b"bcd", b"ef"]
 
 
-async def test_a_file_that_takes_nothing_is_broken():
-    writer = wrap_writer(Steered(0))
+@pytest.mark.parametrize("result", [None, True, "ok"])
+async def test_a_file_that_does_not_count_takes_everything(result):
+    written = []
+
+    class Sink:
+        def write(self, data):
+            written.append(data)
+            return result
+
+    async with wrap_writer(Sink()) as writer:
+        await writer.send_all(b"abc")
+    assert written == [b"abc"]
+
+
+@pytest.mark.parametrize("count", [0, -1])
+async def test_a_file_that_takes_nothing_is_broken(count):
+    writer = wrap_writer(Steered(count))
     await writer.send_all(b"abc")
     with pytest.raises(trio.BrokenResourceError, match="took none of 3 bytes"):
         await writer.flush()

@@ -109,7 +109,7 @@ async def receive_all(stream):
 def program(body, *, poll=True):
     """The command for a program whose ``main`` has this body."""
     source = (
-        "import os, signal, subprocess, sys, trio\n"
+        "import gzip, os, signal, subprocess, sys, trio\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "from trio_abandon import to_thread\n"
         + ("" if poll else "to_thread._files.CAN_POLL = False\n")
