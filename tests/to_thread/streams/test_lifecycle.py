@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import signal
 import threading
 
 import pytest
@@ -13,7 +12,7 @@ from tests.helpers import PATIENCE, logged
 from trio_abandon import dump, to_thread
 from trio_abandon.to_thread import _operation
 
-from .tools import Steered, cancel_when_blocked, until
+from .tools import Steered, cancel_when_blocked, run_until_ctrl_c, until
 
 
 def reader(file, **options):
@@ -266,24 +265,23 @@ async def test_a_failing_hook_is_logged_on_a_file_with_no_close(caplog):
 def test_ctrl_c_loses_nothing_even_to_the_next_run(kind):
     file = Steered()
     _, use = kind(file)
-
-    async def press():
-        await until(lambda: file.steps)
-        trio.lowlevel.current_trio_token().run_sync_soon(
-            signal.raise_signal, signal.SIGINT
-        )
-
-    async def main():
-        trio.lowlevel.spawn_system_task(press)
-        await use()
-
-    with pytest.raises(KeyboardInterrupt):
-        trio.run(main)
+    run_until_ctrl_c(use, once=lambda: file.steps)
     assert [call.reason for call in to_thread.abandoned_calls()] == [
         "KeyboardInterrupt"
     ]
     file.give(ENDS[kind])
     assert trio.run(use) == ENDS[kind]
+
+
+@hooked_kinds
+def test_ctrl_c_counts_as_abandoning(kind):
+    file = Steered()
+    _, use = kind(file, on_abandon=lambda: file.give(ENDS[kind]))
+    run_until_ctrl_c(use, once=lambda: file.steps)
+    with pytest.raises(trio.ClosedResourceError):
+        trio.run(use)
+    trio.run(to_thread.wait_abandoned_done)
+    assert file.closed_once_off_this_thread()
 
 
 @every_kind

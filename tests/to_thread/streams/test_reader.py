@@ -94,6 +94,19 @@ async def test_an_endless_line_stops_at_the_default_limit():
         await wrap_reader(Zeros(), chunk_size=2**20).readline()
 
 
+async def test_a_long_line_is_searched_once():
+    searched = []
+
+    class Counting(bytearray):
+        def find(self, byte, start, end):
+            searched.append(len(self) - start)
+            return super().find(byte, start, end)
+
+    reader = wrap_reader(io.BytesIO(bytes(1000)), chunk_size=10)
+    reader._intake.pending = Counting()
+    assert len(await reader.readline()) == sum(searched) == 1000
+
+
 async def test_discard_pending():
     file = Steered(b"y")
     reader = wrap_reader(file)

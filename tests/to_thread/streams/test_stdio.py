@@ -15,7 +15,7 @@ from tests.helpers import PATIENCE, logged, posix_only
 from trio_abandon import to_thread
 from trio_abandon.to_thread import _stdin
 
-from .tools import Steered, cancel_when_blocked, until
+from .tools import Steered, cancel_when_blocked, run_until_ctrl_c, until
 
 
 class SteeredText(Steered):
@@ -120,6 +120,28 @@ async def test_a_print_that_has_begun_returns_when_cancelled(caplog, result):
         assert logged(caplog) == [("ERROR", result)]
 
 
+async def test_a_print_that_is_already_cancelled_writes_nothing():
+    file = io.StringIO()
+    with trio.CancelScope() as scope:
+        scope.cancel()
+        await to_thread.print("never", file=file)
+    await to_thread.print("next", file=file)
+    assert (scope.cancelled_caught, file.getvalue()) == (True, "next\n")
+
+
+def test_ctrl_c_leaves_a_print_that_has_begun():
+    file, returned = SteeredText(), []
+
+    async def use():
+        await to_thread.print("whole", file=file)
+        returned.append(True)
+
+    run_until_ctrl_c(use, once=lambda: file.steps)
+    file.give(None)
+    trio.run(to_thread.wait_abandoned_done)
+    assert (returned, file.written) == ([], ["whole\n"])
+
+
 def test_prints_from_runs_on_several_threads():
     file = io.StringIO()
 
@@ -222,6 +244,41 @@ async def test_each_stdin_keeps_its_own_bytes_and_idle_ones_are_let_go(monkeypat
     assert len(_stdin._sources) <= before + 1
     monkeypatch.setattr(sys, "stdin", first)
     assert await to_thread.input() == "b"
+
+
+async def test_a_pending_read_outlasts_another_stdin(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", first := SteeredText())
+    assert await cancel_when_blocked(to_thread.stdin().readline)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("other\n"))
+    assert await to_thread.input() == "other"
+    monkeypatch.setattr(sys, "stdin", first)
+    first.give("kept\n", "later\n")
+    await to_thread.wait_abandoned_done()
+    assert await to_thread.input() == "kept"
+
+
+@pytest.mark.parametrize("name", ["stdout", "stderr"])
+async def test_input_shows_what_the_built_in_has_printed(name, monkeypatch):
+    monkeypatch.setattr(sys, name, file := io.TextIOWrapper(io.BytesIO(), "utf-8"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("a\n"))
+    print("name? ", end="", file=file)
+    await to_thread.input()
+    assert file.buffer.getvalue() == b"name? "
+
+
+@posix_only
+async def test_no_thread_stays_when_someone_else_takes_the_key(typed, monkeypatch):
+    read, results = _stdin._read_if_ready, []
+
+    def too_late(raw):
+        os.read(raw.fileno(), 100)
+        results.append(read(raw))
+
+    monkeypatch.setattr(_stdin, "_read_if_ready", too_late)
+    typed.write(b"theirs\n")
+    assert await cancel_when_blocked(to_thread.stdin().readline, once=lambda: results)
+    await to_thread.wait_abandoned_done()
+    assert results == [None]
 
 
 async def test_errors_of_stdin(monkeypatch):

@@ -26,6 +26,14 @@ async def test_one_write_at_a_time_and_a_cancelled_one_sends_nothing():
     assert file.closed_once_off_this_thread()
 
 
+async def test_each_write_is_flushed():
+    raw = io.BytesIO()
+    async with wrap_writer(io.BufferedRandom(raw)) as writer:
+        await writer.send_all(b"through")
+        await writer.flush()
+        assert raw.getvalue() == b"through"
+
+
 async def test_short_writes_are_finished():
     file = Steered(1, 3, 2)
     async with wrap_writer(file) as writer:

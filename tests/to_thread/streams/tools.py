@@ -4,12 +4,14 @@ import contextlib
 import os
 import queue
 import select
+import signal
 import subprocess
 import sys
 import textwrap
 import threading
 import time
 
+import pytest
 import trio
 
 from tests.helpers import PATIENCE
@@ -83,6 +85,24 @@ async def cancel_when_blocked(async_fn, *args, reason="gave up", once=lambda: Tr
         with scope:
             await async_fn(*args)
     return scope.cancelled_caught
+
+
+def run_until_ctrl_c(async_fn, *, once):
+    """Run it in a Trio run of its own, which must end with the Ctrl-C that it gets."""
+
+    async def press():
+        await until(once)
+        await trio.testing.wait_all_tasks_blocked()
+        trio.lowlevel.current_trio_token().run_sync_soon(
+            signal.raise_signal, signal.SIGINT
+        )
+
+    async def main():
+        trio.lowlevel.spawn_system_task(press)
+        await async_fn()
+
+    with pytest.raises(KeyboardInterrupt):
+        trio.run(main)
 
 
 def open_pipe(buffering=-1):
