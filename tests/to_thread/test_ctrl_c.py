@@ -11,7 +11,7 @@ import trio
 from trio_abandon import CancelToken, to_thread
 from trio_abandon.to_thread._ctrl_c import HoldCtrlC
 
-from ..helpers import PATIENCE
+from ..helpers import PATIENCE, logged
 from .tools import Gate, counts, leaves_no_call, settle  # noqa: F401
 
 
@@ -47,6 +47,12 @@ class Interrupter:
             return KeyboardInterrupt
         finally:
             sys.setprofile(None)
+
+
+class InTheLibrary(Interrupter):
+    def __call__(self, frame, event, arg):
+        if "trio_abandon" in frame.f_globals["__name__"]:
+            super().__call__(frame, event, arg)
 
 
 def stack(frame):
@@ -85,6 +91,18 @@ def test_during_submit(quick, monkeypatch):
         assert got == ["row"] * gate.entered.is_set()
 
 
+def test_an_error_that_comes_before_the_future_is_logged(monkeypatch, caplog):
+    def start(job, deliver, name):
+        job()
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr("trio_abandon.to_thread._call.start_thread_soon", start)
+    (gate := Gate(error=OSError())).open()
+    with pytest.raises(KeyboardInterrupt):
+        to_thread.submit(gate)
+    assert logged(caplog) == [("INFO", gate.error)]
+
+
 def test_during_cancel():
     for interrupter in every_point():
         gate, got, limiter = Gate("row"), [], to_thread.AbandonLimiter(1)
@@ -104,6 +122,30 @@ def test_during_cancel():
         assert got == ["row"]
 
 
+def test_during_submit_and_cancel_in_a_trio_task():
+    """There, the handler is Trio's, which puts Ctrl-C off until a checkpoint."""
+
+    async def main(interrupter, gate):
+        future = interrupter.run(lambda: to_thread.submit(gate, on_abandon=gate.open))
+        assert gate.entered.wait(PATIENCE)
+        assert interrupter.run(future.cancel) is True
+        ended.append(future)
+
+    for n in itertools.count():
+        interrupter, ended = InTheLibrary(n), []
+        try:
+            trio.run(main, interrupter, Gate())
+        except KeyboardInterrupt:
+            assert interrupter.fired
+        else:
+            assert not interrupter.fired
+        assert len(cf.wait(ended, 0).done) == 1
+        settle()
+        if not interrupter.fired:
+            break
+    assert n > 20
+
+
 @pytest.mark.parametrize("cancelled", [False, True])
 def test_during_run_sync(cancelled):
     async def main(interrupter, made, got):
@@ -119,11 +161,6 @@ def test_during_run_sync(cancelled):
                 got.append(await to_thread.run_sync(work, discard=got.append))
             finally:
                 sys.setprofile(None)
-
-    class InTheLibrary(Interrupter):
-        def __call__(self, frame, event, arg):
-            if "trio_abandon" in frame.f_globals["__name__"]:
-                super().__call__(frame, event, arg)
 
     for n in itertools.count():
         interrupter, made, got = InTheLibrary(n), [], []

@@ -2,6 +2,7 @@ import functools
 import math
 import threading
 
+import outcome
 import pytest
 import trio
 import trio.testing
@@ -49,7 +50,13 @@ async def test_waiting_calls_run_in_order_and_a_cancelled_one_never():
 
 
 @pytest.mark.parametrize("make", [AbandonLimiter, trio.CapacityLimiter])
-async def test_a_call_cancelled_as_it_gets_its_slot_passes_it_on(make):
+async def test_a_call_cancelled_as_it_gets_its_slot_passes_it_on(make, monkeypatch):
+    # A thread that is started at all wins the race against the cancellation.
+    monkeypatch.setattr(
+        trio._threads,
+        "start_thread_soon",
+        lambda job, deliver, name: deliver(outcome.capture(job)),
+    )
     limiter, ran, scope = make(1), [], trio.CancelScope()
     call = functools.partial(to_thread.run_sync, limiter=limiter)
 
@@ -73,6 +80,24 @@ async def test_a_call_cancelled_as_it_gets_its_slot_passes_it_on(make):
     if gate:
         gate.open()
     assert ran == ["yes"]
+
+
+def test_a_new_call_does_not_take_a_slot_that_is_owed_to_the_queue():
+    limiter, gate, ran = AbandonLimiter(1), Gate(), []
+    submit = functools.partial(to_thread.submit, limiter=limiter)
+
+    def work():
+        # This runs between the slot coming back and the queue being served.
+        to_thread.current_token().on_cancel(lambda: submit(ran.append, "new"))
+        gate()
+
+    first = submit(work)
+    submit(ran.append, "waiting")
+    assert gate.entered.wait(PATIENCE)
+    first.cancel()
+    gate.open()
+    settle()
+    assert ran == ["waiting", "new"]
 
 
 async def test_the_cap_refuses_new_and_waiting_calls_and_names_the_oldest():
@@ -156,6 +181,21 @@ async def test_wait_abandoned_done_is_a_checkpoint_and_can_be_cancelled(autojump
     with pytest.raises(trio.TooSlowError), trio.fail_after(1):
         await to_thread.wait_abandoned_done()
     gate.open()
+
+
+async def test_wait_abandoned_done_includes_calls_abandoned_meanwhile():
+    first, second = Gate(), Gate()
+    await abandon(first)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(to_thread.wait_abandoned_done)
+        await trio.testing.wait_all_tasks_blocked()
+        await abandon(second)
+        first.open()
+        await until(lambda: counts() == (0, 0, 1))
+        await trio.testing.wait_all_tasks_blocked(0.02)
+        still_waiting = bool(nursery.child_tasks)
+        second.open()
+    assert still_waiting
 
 
 def test_counts_hold_across_runs():

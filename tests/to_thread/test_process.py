@@ -190,6 +190,51 @@ def test_a_worker_can_fork_while_others_keep_the_books():
 
 
 @posix_only
+def test_a_fork_waits_for_whoever_is_changing_the_books():
+    assert output("""
+    import warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+
+    def hold():
+        with to_thread._registry.lock:
+            entered.set()
+            time.sleep(0.2)
+
+    to_thread.submit(hold)
+    entered.wait()
+    if (pid := os.fork()) == 0:
+        signal.alarm(20)  # ends a deadlock
+        os._exit(to_thread.submit(int).result())
+    print(os.waitpid(pid, 0)[1])
+    """) == ["0"]
+
+
+@posix_only
+def test_the_child_of_an_abandoned_worker_can_connect():
+    assert output("""
+    import socket, warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+
+    def fork():
+        work()
+        if (pid := os.fork()) == 0:
+            try:
+                with socket.socket() as client:
+                    os._exit(client.connect_ex(server.getsockname()))
+            finally:
+                os._exit(1)
+        return os.waitpid(pid, 0)[1]
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        future = to_thread.submit(fork, interrupt_sockets=True, discard=print)
+        entered.wait()
+        future.cancel()
+        freed.set()
+        trio.run(to_thread.wait_abandoned_done)
+    """) == ["0"]
+
+
+@posix_only
 def test_1000_stuck_calls_leave_no_thread_or_descriptor():
     assert output("""
     import resource, socket

@@ -132,6 +132,18 @@ async def test_a_call_whose_thread_is_late_never_starts(monkeypatch):
     assert (ran, counts()) == ([], (0, 0, 0))
 
 
+async def test_an_on_abandon_whose_thread_is_late_never_starts(monkeypatch):
+    gate, late, ran = Gate("row"), [], []
+    monkeypatch.setattr(
+        "trio_abandon.to_thread._call.start_thread_soon", lambda *a: late.append(a)
+    )
+    await abandon(gate, on_abandon=lambda: ran.append("hook"), discard=ran.append)
+    gate.open()
+    await until(lambda: ran)
+    late[0][0]()
+    assert ran == ["row"]
+
+
 async def test_a_late_value_is_discarded_off_the_trio_thread():
     gate, got = Gate("row"), []
     await abandon(gate, discard=lambda v: got.append((v, threading.get_ident())))
@@ -174,6 +186,24 @@ async def test_late_errors_are_logged(caplog):
     gate.open()
     await to_thread.wait_abandoned_done()
     assert logged(caplog) == [("INFO", first), ("INFO", second)]
+
+
+async def test_a_worker_that_stops_at_check_cancelled_has_not_failed(caplog):
+    gate, stopped = Gate(), []
+
+    def work():
+        gate()
+        try:
+            trio.from_thread.check_cancelled()
+        except trio.Cancelled as exc:
+            stopped.append(exc.reason)
+            raise
+
+    await abandon(work, when=gate.entered.is_set, discard=pytest.fail)
+    gate.open()
+    await to_thread.wait_abandoned_done()
+    assert stopped == ["bored"]
+    assert logged(caplog) == []
 
 
 async def test_errors_of_hooks_are_logged(caplog):

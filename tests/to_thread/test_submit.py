@@ -2,11 +2,13 @@ import concurrent.futures as cf
 import contextvars
 import math
 import threading
+import time
 import weakref
 
 import pytest
 
 from trio_abandon import CancelToken, TokenCancelled, is_cancellation, to_thread
+from trio_abandon._cancel._latch import Latch
 from trio_abandon.to_thread import AbandonLimiter, TooManyAbandoned, submit
 
 from ..helpers import PATIENCE
@@ -28,9 +30,9 @@ def started(gate, **options):
     return future
 
 
-def cause(future):
+def cause(future, timeout=PATIENCE):
     with pytest.raises(cf.CancelledError) as caught:
-        future.result(PATIENCE)
+        future.result(timeout)
     assert is_cancellation(caught.value)
     assert isinstance(caught.value.__cause__, TokenCancelled)
     return caught.value.__cause__
@@ -210,6 +212,22 @@ def test_wait_on_abandon_is_bounded():
     with pytest.raises(cf.CancelledError):
         future.result()
     assert counts() == (0, 0, 1)
+    gate.open()
+
+
+def test_wait_on_abandon_counts_from_the_first_cancel_of_the_future(monkeypatch):
+    gate, waits, real = Gate(), [], time.monotonic
+    future = submit(
+        lambda: gate(to_thread.current_token().cancel()), wait_on_abandon=1000
+    )
+    assert gate.entered.wait(PATIENCE)
+    with monkeypatch.context() as patch:
+        patch.setattr(Latch, "wait_sync", lambda _, timeout: waits.append(timeout))
+        for later in [2000, 2600]:
+            patch.setattr(time, "monotonic", lambda later=later: real() + later)
+            future.cancel()
+            cause(future, timeout=None)
+    assert waits == pytest.approx([1000, 400], abs=100)
     gate.open()
 
 

@@ -29,13 +29,12 @@ import sniffio
 from trio.lowlevel import in_trio_run, start_thread_soon
 
 from .._cancel._cancellation import Cancellation
-from .._cancel._errors import without_token
 from .._cancel._latch import Latch
 from .._cancel._token import CancelToken
 from .._checks import call_sync
 from .._log import logger
 from . import _registry
-from ._hooks import NO_HOOKS, Hooks, run_hook
+from ._hooks import NO_HOOKS, Hooks, dispose, run_hook
 from ._limiter import AbandonLimiter, Admit
 from ._registry import lock
 from ._sockets import SocketWatch
@@ -83,11 +82,11 @@ class Call:
         hooks: Hooks,
         limiter: AbandonLimiter | None,
     ) -> None:
-        self.name = name
-        self.limiter = limiter
-        self.created = time.monotonic()
-        self.admitted = False
-        self.abandoned = False
+        self.name: str = name
+        self.limiter: AbandonLimiter | None = limiter
+        self.created: float = time.monotonic()
+        self.admitted: bool = False
+        self.abandoned: bool = False
         self.reason: object = None
         #: The clock and the deadline behind `time_remaining`.
         self.deadline: tuple[Callable[[], float], float] | None = None
@@ -317,12 +316,8 @@ class Call:
             self._worker_ended.wait_sync(every)
 
     def _dispose(self) -> None:
-        (value, error), self._result = self._result, _NO_RESULT
-        if error is None:
-            if self._hooks.discard is not None:
-                run_hook("discard", self.name, self._hooks.discard, value)
-        elif without_token(error, self.token) is not None:
-            logger.info("the abandoned call %r failed", self.name, exc_info=error)
+        result, self._result = self._result, _NO_RESULT
+        dispose(self.name, self._hooks, self.token, *result)
 
     def _thread_ended(self) -> None:
         with lock:

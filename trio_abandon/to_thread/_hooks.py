@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import trio
+
+from .._cancel._errors import without_token
+from .._cancel._token import CancelToken
 from .._checks import call_sync, check_number, check_sync_fn
 from .._log import logger
 
@@ -34,6 +38,24 @@ def make_hooks(
     if discard is not None:
         check_sync_fn("discard", discard)
     return Hooks(on_abandon, repeat_every, discard, bool(interrupt_sockets))
+
+
+def dispose(
+    call_name: str,
+    hooks: Hooks,
+    token: CancelToken,
+    value: object,
+    error: BaseException | None,
+) -> None:
+    """Discard the value, or log the error, that a caller has missed."""
+    if error is None:
+        if hooks.discard is not None:
+            run_hook("discard", call_name, hooks.discard, value)
+        return
+    # A worker that stops as asked, at `token` or `check_cancelled`, has not failed.
+    rest = without_token(error, token)
+    if rest is not None and not isinstance(rest, trio.Cancelled):
+        logger.info("the abandoned call %r failed", call_name, exc_info=error)
 
 
 def run_hook(

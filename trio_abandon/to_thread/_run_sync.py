@@ -61,7 +61,8 @@ async def run_sync(
         wait_on_abandon: Before leaving, wait this long at most, shielded, for the
             worker and the hooks. A shared resource is safe to reuse only after both.
         interrupt_sockets: On abandonment, shut down the sockets that the worker
-            connected or sent HTTP on.
+            connected or sent HTTP on. That includes one that it has put in a shared
+            ``httpx.Client``'s pool, even while another thread uses it.
         limiter: By default `current_default_limiter`. A `trio.CapacityLimiter` is held
             until the thread ends, as in Trio.
         thread_name: Names the thread, and the call in `abandoned_calls`.

@@ -21,7 +21,7 @@ from .._cancel._token import CancelToken
 from .._checks import check_number, check_sync_fn, check_type, name_of
 from ._call import Call
 from ._ctrl_c import HoldCtrlC
-from ._hooks import make_hooks, run_hook
+from ._hooks import Hooks, dispose, make_hooks
 from ._limiter import AbandonLimiter, current_default_limiter
 
 T = TypeVar("T")
@@ -84,8 +84,7 @@ def submit(
                     cancel_when_set(token._state, future, future._follow_token)
     except BaseException as exc:  # the caller gets no future
         future._cancel(type(exc).__name__, describe_origin(None))
-        if discard is not None:
-            future.add_done_callback(partial(_discard_result, thread_name, discard))
+        future.add_done_callback(partial(_dispose_result, call, hooks))
         raise
     return future
 
@@ -99,6 +98,7 @@ class _CallFuture(Future[T]):
         self._call = call
         self._token = call.follows
         self._wait = wait
+        self._wait_ends = math.inf
         self._context = [contextvars.copy_context()]  # until the call has it
         self.add_done_callback(_wake_waiters)
 
@@ -136,6 +136,7 @@ class _CallFuture(Future[T]):
 
     def _cancel(self, reason: object, origin: str) -> bool:
         with HoldCtrlC():
+            self._wait_ends = min(self._wait_ends, time.monotonic() + self._wait)
             try:
                 self._call.abandon(reason, origin)
             finally:
@@ -165,9 +166,7 @@ class _CallFuture(Future[T]):
         except CancelledError:
             pass
         if self._call.abandoned:
-            record = self._call.token._state.get()
-            assert record is not None
-            deadline = min(deadline, record.real_time + self._wait)
+            deadline = min(deadline, self._wait_ends)
             self._call.done.wait_sync(max(0, deadline - time.monotonic()))
         token, reason = self._token, self._call.reason
         if token is None or (reason is not None and reason is not token.reason):
@@ -185,11 +184,11 @@ class _CallFuture(Future[T]):
         return super().exception(left)
 
 
-def _discard_result(
-    name: str, discard: Callable[[T], object], future: Future[T]
-) -> None:
-    if not future.cancelled() and future.exception() is None:
-        run_hook("discard", name, discard, future.result())
+def _dispose_result(call: Call, hooks: Hooks, future: Future[T]) -> None:
+    if not future.cancelled():
+        error = future.exception()
+        value = future.result() if error is None else None
+        dispose(call.name, hooks, call.token, value, error)
 
 
 def _wake_waiters(future: Future[T]) -> None:
