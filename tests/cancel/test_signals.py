@@ -145,3 +145,29 @@ def test_a_signal_just_before_a_future_waits_still_wakes_it(varargs):
                 future.result(timeout=1000)  # a lost wake-up trips the hang guard
         finally:
             sys.setprofile(None)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_overlapping_blocks_may_end_in_any_order(order):
+    heard = []
+    with handling(signal.SIGUSR1, lambda *_: heard.append("earlier")):
+        tokens = [CancelToken() for _ in order]
+        blocks = [cancel_on_signals(token, signal.SIGUSR1) for token in tokens]
+        for block in blocks:
+            block.__enter__()
+        for index in order[:2]:
+            blocks[index].__exit__(None, None, None)
+        signal.raise_signal(signal.SIGUSR1)
+        assert [i for i, token in enumerate(tokens) if token.cancelled] == [order[2]]
+        assert heard == []
+        blocks[order[2]].__exit__(None, None, None)
+        signal.raise_signal(signal.SIGUSR1)
+        assert heard == ["earlier"]
+
+
+def test_one_block_cannot_be_open_twice():
+    before = signal.getsignal(signal.SIGTERM)
+    block = cancel_on_signals(CancelToken())
+    with block, pytest.raises(RuntimeError, match="already open"), block:
+        pass
+    assert signal.getsignal(signal.SIGTERM) is before

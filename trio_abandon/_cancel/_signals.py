@@ -36,6 +36,10 @@ def cancel_on_signals(
     return _CancelOnSignals(token, list(dict.fromkeys(members)))
 
 
+#: The blocks that are open, oldest first.
+_open: list[_CancelOnSignals] = []
+
+
 class _CancelOnSignals:
     def __init__(self, token: CancelToken, signals: list[signal.Signals]) -> None:
         self._token = token
@@ -47,6 +51,9 @@ class _CancelOnSignals:
     def __enter__(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("cancel_on_signals() works on the main thread only")
+        if self in _open:
+            raise RuntimeError("this cancel_on_signals() block is already open")
+        _open.append(self)
         for member in self._signals:
             # None is a handler that was installed from C and cannot be put back.
             self._earlier[member] = signal.getsignal(member) or signal.SIG_DFL
@@ -75,5 +82,14 @@ class _CancelOnSignals:
 
     @enable_ki_protection
     def __exit__(self, *exc_info: object) -> None:
+        # Blocks in different tasks can end in any order. While a later one is open,
+        # its handler stays, and restoring ours becomes its job.
+        later = _open[_open.index(self) + 1 :]
+        _open.remove(self)
         for number, earlier in self._earlier.items():
-            signal.signal(number, earlier)
+            for block in later:
+                if number in block._earlier:
+                    block._earlier[number] = earlier
+                    break
+            else:
+                signal.signal(number, earlier)
