@@ -1,4 +1,5 @@
 import json
+import sys
 import threading
 
 import pytest
@@ -169,3 +170,23 @@ async def test_nesting_deeper_than_the_recursion_limit():
     assert text.count("subtask 'level'") == as_json.count('"name": "level"') == 1501
     assert max(map(len, text.splitlines())) < 400
     assert as_json.count("{") == as_json.count("}")
+
+
+async def test_it_works_while_trio_is_building_a_nursery():
+    dumps = []
+
+    def interrupt(frame, event, arg):  # a signal handler can run at any of these lines
+        if frame.f_code is trio.Nursery.__init__.__code__:
+            dumps.append(str(dump()))
+            return interrupt
+        return None
+
+    earlier = sys.gettrace()
+    sys.settrace(interrupt)
+    try:
+        async with open_scope():
+            pass
+    finally:
+        sys.settrace(earlier)
+    assert len(dumps) > 3
+    assert all("building_a_nursery" in text for text in dumps)

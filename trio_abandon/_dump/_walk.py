@@ -39,6 +39,8 @@ def dump() -> Node:
         node = _task_node(task)
         parent.children.append(node)
         for nursery in task.child_nurseries:
+            if not hasattr(nursery, "child_tasks"):
+                continue  # a signal handler has caught Trio building it
             group = _nursery_node(nursery)
             node.children.append(group)
             todo += [(child, group) for child in _by_name(nursery.child_tasks)]
