@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Coroutine
 from types import CoroutineType
 from typing import Any
@@ -32,6 +33,8 @@ def check_number(name: str, value: object, *, positive: bool = False) -> None:
     if not (value > 0 if positive else value >= 0):
         bound = "more than 0" if positive else "0 or more"
         raise ValueError(f"{name} must be {bound}, not {value!r}")
+    if isinstance(value, int) and value > sys.float_info.max:
+        raise ValueError(f"{name} is too large for a float: use math.inf")
 
 
 def check_count(name: str, value: object, *, allow_inf: bool = False) -> None:

@@ -194,3 +194,9 @@ def test_grace_while_the_run_is_ending():
 
     trio.run(main, clock=MockClock(autojump_threshold=0))
     assert times == [3]
+
+
+async def test_fail_on_cancel_does_not_pass_over_its_deadline(autojump_clock):
+    with pytest.raises(trio.TooSlowError), CancelToken().fail_on_cancel() as scope:
+        scope.relative_deadline = 1
+        await trio.sleep_forever()

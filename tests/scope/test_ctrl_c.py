@@ -8,7 +8,14 @@ import sys
 import pytest
 import trio
 
-from trio_abandon import Joiner, SubtaskState, open_scope
+from trio_abandon import (
+    Joiner,
+    SubtaskState,
+    gather,
+    map_concurrently,
+    open_scope,
+    race,
+)
 
 from ..helpers import posix_only, run_script
 
@@ -77,6 +84,9 @@ def test_ctrl_c_at_a_random_moment_leaves_no_subtask_unsettled(monkeypatch):
             async with open_scope(Joiner.await_all(), discard=id) as scope:
                 for _ in range(20):
                     subtasks.append(scope.fork(nothing))
+            await gather(nothing)
+            await race(nothing)
+            await map_concurrently(trio.sleep, [0], limit=1)
 
     def ctrl_c(number, frame):
         if frame.f_code is churn.__code__:

@@ -134,3 +134,15 @@ async def test_ctrl_c_during_a_discard_discards_the_winner_too(autojump_clock):
             for after, value in enumerate("abc", 1):
                 scope.fork(stubborn, value, after)
     assert sorted(discarded) == ["a", "b", "c"]
+
+
+async def test_an_exit_from_the_joiners_result_still_discards():
+    class Exits(Joiner):
+        def result(self):
+            raise SystemExit
+
+    discarded = []
+    with pytest.raises(SystemExit):
+        async with open_scope(Exits(), discard=discarded.append) as scope:
+            scope.fork(instantly, "value")
+    assert discarded == ["value"]

@@ -14,6 +14,7 @@ from trio_abandon import (
     ScopeFailed,
     SubtaskState,
     TokenCancelled,
+    gather,
     open_scope,
 )
 
@@ -208,3 +209,15 @@ async def test_a_failure_that_travels_with_an_interrupt_is_raised_too(autojump_c
             scope.fork(fail, BaseExceptionGroup("", [SystemExit(), error]))
     assert caught.group_contains(OSError)
     assert caught.group_contains(SystemExit)
+
+
+async def test_a_frozen_error_from_a_call_leaves_a_shortcut_intact():
+    @dataclass(frozen=True)
+    class Frozen(Exception):
+        code: int
+
+    def refuse():
+        raise Frozen(7)
+
+    with pytest.raises(Frozen):
+        await gather(refuse)

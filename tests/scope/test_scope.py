@@ -319,3 +319,38 @@ async def test_bad_forks_fail_at_the_call_and_leave_the_scope_running():
             scope.cancel(None)
         scope.fork(generator().aclose)  # a coroutine, though not a native one
     assert scope.result() == [None]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_the_stop_of_an_ancestor_token_is_no_failure(depth):
+    def family():
+        tokens = [CancelToken()]
+        for _ in range(depth):
+            tokens.append(CancelToken(tokens[-1]))
+        return tokens[0], tokens[-1]
+
+    async def stop_and_check(token):
+        token.cancel("shutdown")
+        token.raise_if_cancelled()
+
+    ancestor, token = family()
+    with pytest.raises(TokenCancelled) as caught:
+        async with open_scope(token=token) as scope:
+            scope.fork(stop_and_check, ancestor)
+    assert caught.value.token is token
+
+    ancestor, token = family()
+    async with open_scope() as scope:
+        subtask = scope.fork(stop_and_check, ancestor, token=token)
+    assert subtask.state is SubtaskState.CANCELLED
+
+
+async def test_a_worker_thread_may_look_at_the_reason():
+    async with open_scope(timeout=1000) as scope:
+        seen = await trio.to_thread.run_sync(lambda: (scope.reason, scope.timed_out))
+    assert seen == (None, False)
+
+
+def test_a_timeout_too_large_for_a_float_is_refused():
+    with pytest.raises(ValueError, match="timeout is too large"):
+        open_scope(timeout=10**400)

@@ -242,3 +242,40 @@ async def test_failures_that_nobody_read_are_logged(caplog, autojump_clock):
     async with as_completed(work, [unread, late], limit=2):
         await trio.sleep(2)
     assert logged(caplog) == [("INFO", unread), ("INFO", late)]
+
+
+@pytest.mark.parametrize("items", [["x", "1"], ["1", "x"], [None, "1"]])
+async def test_an_error_while_making_the_call_belongs_to_its_item(items):
+    def parse_then_call(item):
+        return succeed(int(item))
+
+    async with as_completed(parse_then_call, items, limit=2) as done:
+        failed = {each.item: bool(each.exception()) async for each in done}
+    assert failed == {item: item != "1" for item in items}
+    with pytest.raises(ScopeFailed) as caught:
+        await map_concurrently(parse_then_call, items, limit=2)
+    [error] = caught.value.exceptions
+    assert f"parse_then_call[{1 - items.index('1')}]" in error.__notes__[0]
+
+
+async def test_a_generator_around_a_block_closes_cleanly(autojump_clock):
+    async def results():
+        async with as_completed(after, [1, 100], limit=2) as done:
+            async for subtask in done:
+                yield subtask.result()
+
+    generator = results()
+    assert await anext(generator) == 1
+    await generator.aclose()
+    assert trio.current_time() == 1
+
+
+async def test_the_users_code_under_a_shortcut_is_open_to_ctrl_c():
+    def items():
+        yield trio.lowlevel.currently_ki_protected()
+
+    async def both(in_input=False):
+        return in_input, trio.lowlevel.currently_ki_protected()
+
+    assert await map_concurrently(both, items(), limit=1) == [(False, False)]
+    assert await gather(both) == (await race(both),) == ((False, False),)

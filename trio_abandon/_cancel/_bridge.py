@@ -19,14 +19,25 @@ if TYPE_CHECKING:
 class Bridge:
     """The context manager behind `move_on_cancel` and `fail_on_cancel`."""
 
-    __slots__ = ("_fail", "_grace", "_listener", "_scope", "_timer", "_token")
+    __slots__ = (
+        "_ancestors",
+        "_fail",
+        "_grace",
+        "_listener",
+        "_scope",
+        "_timer",
+        "_token",
+    )
 
-    def __init__(self, token: CancelToken, grace: float, fail: bool) -> None:
+    def __init__(
+        self, token: CancelToken, grace: float, fail: bool, ancestors: bool = False
+    ) -> None:
         if grace != 0:
             check_number("grace", grace)
         self._token = token
         self._grace = grace
         self._fail = fail
+        self._ancestors = ancestors
         self._scope = trio.CancelScope()
         self._timer: trio.CancelScope | None = None
 
@@ -74,9 +85,12 @@ class Bridge:
         if self._timer is not None:
             self._timer.cancel()
         if exc is None or not self._token.cancelled:
-            return self._scope.__exit__(exc_type, exc, tb)
+            absorbed = self._scope.__exit__(exc_type, exc, tb)
+            if absorbed and self._fail and self._scope.deadline <= trio.current_time():
+                raise trio.TooSlowError("the fail_on_cancel block passed its deadline")
+            return absorbed
 
-        rest = without_token(exc, self._token)
+        rest = without_token(exc, self._token, ancestors=self._ancestors)
         if rest is not exc:
             self._cancel()
             exc_type = None if rest is None else type(rest)

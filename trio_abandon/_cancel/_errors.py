@@ -68,13 +68,18 @@ def find_cancellation(
     return None
 
 
-def without_token(exc: BaseException, token: CancelToken) -> BaseException | None:
+def without_token(
+    exc: BaseException, token: CancelToken, *, ancestors: bool = False
+) -> BaseException | None:
     """Return what is left of `exc` without the `TokenCancelled` that `token` caused.
 
-    That includes those of the descendants that it cancelled. With nothing to take
-    out, the result is `exc` itself.
+    That includes those of the descendants that it cancelled and, with `ancestors`,
+    of every token that the same `cancel` call reached. With nothing to take out, the
+    result is `exc` itself.
     """
     own = token._state.get()
+    while ancestors and own is not None and own.inherited_from is not None:
+        own = own.inherited_from
 
     def caused(each: BaseException) -> bool:
         record = each.token._state.get() if isinstance(each, TokenCancelled) else None
@@ -94,5 +99,5 @@ def raise_as_is(exc: BaseException) -> NoReturn:
     try:
         raise exc
     finally:
-        exc.__context__ = context
+        object.__setattr__(exc, "__context__", context)  # it may be a frozen class
         del exc, context  # this frame is in the traceback: leave no cycle

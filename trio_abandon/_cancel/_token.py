@@ -183,7 +183,10 @@ class CancelToken:
     def fail_on_cancel(
         self, *, grace: float = 0
     ) -> AbstractContextManager[trio.CancelScope]:
-        """Like `move_on_cancel`, but a block cut short raises `TokenCancelled`."""
+        """Like `move_on_cancel`, but a block cut short raises `TokenCancelled`.
+
+        If you give the scope a deadline, passing it raises `trio.TooSlowError`.
+        """
         return Bridge(self, grace, True)
 
 

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import AsyncIterable, Callable, Iterable
 from types import AsyncGeneratorType
-from typing import Any, Generic, TypeVar, final
+from typing import Any, Generic, NoReturn, TypeVar, final
 
-from trio.lowlevel import ParkingLot, checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import (
+    ParkingLot,
+    checkpoint_if_cancelled,
+    disable_ki_protection,
+    enable_ki_protection,
+)
 
-from .._checks import call_async, check_callable, check_count
+from .._checks import call_async, check_callable, check_count, name_of
 from ._fork_all import indexed_name
 from ._scope import Scope
 from ._subtask import Subtask
@@ -62,6 +68,7 @@ class Feed:
         self.slots_taken -= 1
         self._lot.unpark()
 
+    @disable_ki_protection  # the input is the user's code, and may block
     async def run(self, scope: Scope[Any]) -> None:
         index = 0
         try:
@@ -92,10 +99,21 @@ class Feed:
             return
         try:
             coro = call_async("async_fn", self._async_fn, (item,))
+            name = indexed_name(coro, index)
         except Exception as exc:
-            if index:
-                raise
-            scope._abort(exc)  # no work has started: this is a bad argument
-            return
+            if not index and _is_refusal(exc):
+                scope._abort(exc)  # no work has started: this is a bad argument
+                return
+            coro, name = _fail(exc), f"{name_of(self._async_fn)}[{index}]"
         self.slots_taken += 1
-        scope._start(ItemSubtask(indexed_name(coro, index), item), coro)
+        scope._start(ItemSubtask(name, item), coro)
+
+
+def _is_refusal(exc: Exception) -> bool:
+    """Whether the call itself was wrong, as opposed to code that ran in it."""
+    *_, (frame, _) = traceback.walk_tb(exc.__traceback__)
+    return frame.f_code is call_async.__code__
+
+
+async def _fail(exc: Exception) -> NoReturn:
+    raise exc

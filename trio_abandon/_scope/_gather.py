@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
+from trio.lowlevel import enable_ki_protection
+
 from .._cancel._token import CancelToken
 from .._checks import check_callables
 from ._discard import Discard
@@ -56,6 +58,7 @@ async def gather(
 ) -> tuple[A, B, C, D, E, F]: ...
 @overload
 async def gather(*async_fns: Fn[A], **options: Unpack[_Options]) -> tuple[A, ...]: ...
+@enable_ki_protection
 async def gather(
     *async_fns: Fn[Any],
     timeout: float | None = None,

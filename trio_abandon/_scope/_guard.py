@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from trio.lowlevel import checkpoint_if_cancelled
 
+from .._cancel._bridge import Bridge
 from .._cancel._token import CancelToken
 from ._discard import Discard, discard_value
 from ._errors import Rejected
@@ -33,7 +34,8 @@ class Guard(NamedTuple):
         """Await `coro`. The result is `NOTHING` if the token cut it short."""
         token, limiter = self.token, self.limiter
         value = NOTHING
-        with nullcontext() if token is None else token.move_on_cancel():
+        bridge = None if token is None else Bridge(token, 0, False, ancestors=True)
+        with bridge or nullcontext():
             async with nullcontext() if limiter is None else limiter:
                 if limiter is not None:
                     # A failing subtask hands its slot on just before the scope stops.

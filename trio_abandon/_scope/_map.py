@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
+from trio.lowlevel import enable_ki_protection
+
 from .._cancel._token import CancelToken
 from ._feed import Feed
 from ._joiners import AllSuccessful
@@ -25,6 +27,7 @@ class _Mapped(AllSuccessful):
         return super().on_complete(subtask)
 
 
+@enable_ki_protection
 async def map_concurrently(
     async_fn: Callable[[ItemT], Awaitable[T]],
     items: Iterable[ItemT] | AsyncIterable[ItemT],

@@ -17,7 +17,7 @@ from ._discard import Discard
 from ._guard import NOTHING, Limiter
 from ._joiners import Joiner
 from ._scope import Scope
-from ._settle import ask_joiner, choose_error, discard_values
+from ._settle import ask_joiner, choose_error, combine, discard_values
 
 R = TypeVar("R")
 
@@ -152,21 +152,23 @@ class _Block(Generic[R]):
             await self._manager.__aexit__(exc_type, passing, tb)
         except BaseException as escaped:
             error = escaped
+            if isinstance(exc, GeneratorExit) and _holds_only(error, exc):
+                error = exc  # or closing an async generator would fail
         del open_scopes[scope._nursery]
         if self._listener is not None:
             self._listener.close()
 
         answer, unused = NOTHING, None
-        if not scope._broken and (
-            scope._stop_cause == "joiner"
-            or (error is None and scope._stop_cause not in ("token", "error"))
-        ):
-            answer, unused = ask_joiner(scope)
-        if error is None and not scope._broken and scope._misuse is None:
-            try:
+        try:
+            if not scope._broken and (
+                scope._stop_cause == "joiner"
+                or (error is None and scope._stop_cause not in ("token", "error"))
+            ):
+                answer, unused = ask_joiner(scope)
+            if error is None and not scope._broken and scope._misuse is None:
                 await checkpoint_if_cancelled()
-            except BaseException as escaped:
-                error = escaped
+        except BaseException as escaped:
+            error = combine(error, escaped)
         if error is not None or scope._watched or scope._failures or scope._misuse:
             error = choose_error(scope, error, answer is not NOTHING)
         if scope._owned:
@@ -182,3 +184,7 @@ class _Block(Generic[R]):
             raise_as_is(error)
         finally:
             del error, passing, exc  # this frame is in the traceback: leave no cycle
+
+
+def _holds_only(group: BaseException, exc: BaseException) -> bool:
+    return isinstance(group, BaseExceptionGroup) and group.exceptions == (exc,)

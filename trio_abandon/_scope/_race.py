@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar, cast
 
+from trio.lowlevel import enable_ki_protection
+
 from .._cancel._token import CancelToken
 from .._checks import call_sync, check_callables, check_sync_fn
 from ._errors import Rejected
@@ -18,6 +20,7 @@ from ._tolerance import Tolerate, as_tuple, check_tolerate
 T = TypeVar("T")
 
 
+@enable_ki_protection
 async def race(
     *async_fns: Callable[[], Awaitable[T]],
     accept: Callable[[T], object] | None = None,

@@ -99,7 +99,8 @@ class Scope(Generic[R_co]):
     @property
     def timed_out(self) -> bool:
         """Whether the timeout is what stopped the scope."""
-        self._poll()
+        if in_trio_run():
+            self._poll()
         return self._stop_cause == "timeout"
 
     @property
@@ -109,7 +110,8 @@ class Scope(Generic[R_co]):
         It is the reason given to `cancel`, the token or an enclosing cancel scope;
         ``"timeout"``; or a text that names the subtask that decided.
         """
-        self._poll()
+        if in_trio_run():  # a mere look from a worker thread must not cancel anything
+            self._poll()
         return self._reason
 
     def result(self) -> R_co:
@@ -286,7 +288,7 @@ class Scope(Generic[R_co]):
             return None, None  # how every loser ends; the same answer as below
         rest: BaseException | None = exc
         if self._token is not None:
-            rest = without_token(exc, self._token)
+            rest = without_token(exc, self._token, ancestors=True)
         if rest is None or isinstance(rest, Exception):
             return rest, None
         error = None

@@ -60,10 +60,10 @@ def choose_error(
             error.__cause__ = group_failures(scope._label, so_far)
             failures = [each for each in failures if each.late]
     log_failures(scope._label, failures)
-    return _combine(error, escaped)
+    return combine(error, escaped)
 
 
-def _combine(
+def combine(
     error: BaseException | None, escaped: BaseException | None
 ) -> BaseException | None:
     if error is None or escaped is None:
@@ -91,7 +91,7 @@ async def discard_values(
             )
         except BaseException as interrupt:
             # Now the block raises after all, so the caller gets no value.
-            error, unused = _combine(error, interrupt), None
+            error, unused = combine(error, interrupt), None
             owned += kept
             kept = []
     return error

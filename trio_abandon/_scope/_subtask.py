@@ -86,6 +86,7 @@ class Subtask(Generic[T_co]):
         """Return the error if the subtask failed, else ``None``."""
         return self._payload if self._state is FAILED else None
 
+    @trio.lowlevel.enable_ki_protection
     async def wait_done(self) -> None:
         """Wait until the subtask has ended. Cancelling the wait leaves it running."""
         if self._state is not RUNNING:
