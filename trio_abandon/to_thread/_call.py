@@ -25,7 +25,6 @@ from collections.abc import Callable
 from typing import Any
 
 import outcome
-import sniffio
 from trio.lowlevel import in_trio_run, start_thread_soon
 
 from .._cancel._cancellation import Cancellation
@@ -102,8 +101,6 @@ class Call:
         self._done: Latch[bool] | None = None
         self._sockets: SocketWatch | None = None
         self._context: contextvars.Context | None = None
-        if type(self) is not Call:  # a subclass may keep the token its own way
-            self.token = CancelToken()
         if hooks.interrupt_sockets:
             self._sockets = SocketWatch(name, self.token)
 
@@ -121,15 +118,15 @@ class Call:
 
     @property
     def token(self) -> CancelToken:
-        """The worker's `current_token()`."""
+        """Cancelled when the call is abandoned."""
         with lock:
             if self._token is None:
                 self._token = CancelToken()
             return self._token
 
-    @token.setter
-    def token(self, token: CancelToken) -> None:
-        self._token = token
+    def worker_token(self) -> CancelToken:
+        """The worker's `current_token()`."""
+        return self.token
 
     # The caller's side.
 
@@ -385,6 +382,11 @@ class Call:
 
 
 def _outside_async(fn: Callable[..., object], *args: object) -> None:
-    """The context is a copy of the caller's, where anyio names its event loop."""
-    sniffio.current_async_library_cvar.set(None)
+    forget_event_loop()
     fn(*args)
+
+
+def forget_event_loop() -> None:
+    """A worker's context is a copy of the caller's, where anyio names its loop."""
+    if sniffio := sys.modules.get("sniffio"):  # not a dependency of ours
+        sniffio.current_async_library_cvar.set(None)

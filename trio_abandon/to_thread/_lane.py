@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import sniffio
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, current_task
 
@@ -18,6 +17,7 @@ from .._cancel._latch import Latch, TrioListener
 from .._cancel._token import CancelToken
 from .._checks import call_sync, require_trio
 from .._log import logger
+from ._call import forget_event_loop
 from ._hooks import NO_HOOKS, Hooks, run_hook
 from ._operation import Operation
 
@@ -64,7 +64,7 @@ class Lane:
         close: Callable[[], object] | None = None,
         on_abandon: Callable[[], object] | None = None,
     ) -> None:
-        self.name = name
+        self.name: str = name
         #: The latest operation, until its result is taken.
         self.operation: Operation | None = None
         #: Its value.
@@ -72,7 +72,8 @@ class Lane:
         #: The first error of any operation.
         self.error: BaseException | None = None
         # A failed write has lost data that the caller believes sent.
-        self.unseen = UnseenError(name, logging.ERROR if writes else logging.INFO)
+        level = logging.ERROR if writes else logging.INFO
+        self.unseen: UnseenError = UnseenError(name, level)
         self.closed: Latch[object] = Latch()
         self._file = file
         self._writes = writes
@@ -80,7 +81,7 @@ class Lane:
         self._token = CancelToken()
         # One context throughout, since a generator can bind a variable across yields.
         self._context = contextvars.copy_context()
-        self._context.run(sniffio.current_async_library_cvar.set, None)
+        self._context.run(forget_event_loop)
         self._on_abandon = on_abandon
         self._hooks = NO_HOOKS if on_abandon is None else Hooks(self._free_worker)
         self._hook_lock = threading.Lock()

@@ -13,7 +13,7 @@ from .._cancel._errors import cancel_reason
 from .._cancel._latch import Latch
 from .._cancel._token import CancelToken
 from .._log import logger
-from ._call import Call, current
+from ._call import Call
 from ._hooks import Hooks
 from ._limiter import AbandonLimiter
 from ._registry import lock
@@ -55,15 +55,10 @@ class Operation(Call):
         self._takes_more = True
         self._last_step: Callable[[], None] | None = None
 
-    # Abandoning cancels `token`. A generator that sleeps on `current_token()` would
-    # die of one impatient reader, so the worker sees the stream's token instead.
-    @property
-    def token(self) -> CancelToken:
-        return self._stream_token if current.call is self else self._own_token
-
-    @token.setter
-    def token(self, token: CancelToken) -> None:
-        self._own_token = token
+    def worker_token(self) -> CancelToken:
+        # Abandoning cancels `token`. A generator that sleeps on `current_token()` would
+        # die of one impatient reader, so the worker sees the stream's token instead.
+        return self._stream_token
 
     def launch(self) -> None:
         """Start it, or raise `TooManyAbandoned` or the OS's refusal of a thread."""
@@ -108,7 +103,7 @@ class Operation(Call):
         # A call that is abandoned before it starts never runs. Its thread is already
         # on the way, so this waits for the OS's scheduler and not for the file.
         self._begun.wait_sync()
-        self.task = None  # `abandon` does nothing the second time
+        self.task: object = None  # `abandon` does nothing the second time
         self.abandon(reason, f"task {current_task().name!r}")
 
     def wait_for_cleanup(self, deadline: float) -> None:

@@ -20,13 +20,13 @@ def _current_call(what: str) -> Call:
 
 def current_token() -> CancelToken:
     """Return this worker's token, which is cancelled with the caller's reason."""
-    return _current_call("current_token").token
+    return _current_call("current_token").worker_token()
 
 
 def sleep(seconds: float) -> None:
     """Like `time.sleep`, but wake and raise `TokenCancelled` once abandoned."""
     check_number("seconds", seconds)
-    token = _current_call("sleep").token
+    token = _current_call("sleep").worker_token()
     token.wait_cancelled_sync(seconds)
     token.raise_if_cancelled()
 
