@@ -172,21 +172,25 @@ async def test_nesting_deeper_than_the_recursion_limit():
     assert as_json.count("{") == as_json.count("}")
 
 
-async def test_it_works_while_trio_is_building_a_nursery():
-    dumps = []
+def test_it_works_at_every_line_of_a_run_from_start_to_end():
+    dumps, errors = set(), []
 
     def interrupt(frame, event, arg):  # a signal handler can run at any of these lines
-        if frame.f_code is trio.Nursery.__init__.__code__:
-            dumps.append(str(dump()))
-            return interrupt
-        return None
+        try:
+            dumps.add(dump().to_json().count('"kind"'))
+        except Exception as exc:
+            errors.append(exc)
+        return interrupt
+
+    async def main():
+        async with open_scope(timeout=60) as scope:
+            scope.fork(trio.sleep, 0)
 
     earlier = sys.gettrace()
     sys.settrace(interrupt)
     try:
-        async with open_scope():
-            pass
+        trio.run(main)
     finally:
         sys.settrace(earlier)
-    assert len(dumps) > 3
-    assert all("building_a_nursery" in text for text in dumps)
+    assert errors == []
+    assert max(dumps) - min(dumps) >= 3  # the task, its scope and the subtask

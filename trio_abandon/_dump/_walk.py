@@ -38,9 +38,7 @@ def dump() -> Node:
     for task, parent in todo:  # which grows as we go
         node = _task_node(task)
         parent.children.append(node)
-        for nursery in task.child_nurseries:
-            if not hasattr(nursery, "child_tasks"):
-                continue  # a signal handler has caught Trio building it
+        for nursery in _nurseries(task):
             group = _nursery_node(nursery)
             node.children.append(group)
             todo += [(child, group) for child in _by_name(nursery.child_tasks)]
@@ -55,9 +53,12 @@ def _top_tasks() -> list[Task]:
     init = current_root_task() if in_trio_run() else None
     if init is None:
         return []
-    return [
-        task for nursery in init.child_nurseries[1:] for task in nursery.child_tasks
-    ]
+    return [task for nursery in _nurseries(init)[1:] for task in nursery.child_tasks]
+
+
+def _nurseries(task: Task) -> list[trio.Nursery]:
+    """Leave out one that a signal handler has caught Trio building."""
+    return [each for each in task.child_nurseries if hasattr(each, "child_tasks")]
 
 
 def _by_name(tasks: Iterable[Task]) -> list[Task]:
