@@ -146,3 +146,16 @@ async def test_an_exit_from_the_joiners_result_still_discards():
         async with open_scope(Exits(), discard=discarded.append) as scope:
             scope.fork(instantly, "value")
     assert discarded == ["value"]
+
+
+async def test_a_nameless_group_from_discard_is_logged_whole(caplog):
+    errors = (KeyError(), OSError())
+
+    def discard(value):
+        raise ExceptionGroup("", errors)
+
+    async with open_scope(discard=discard) as scope:
+        await scope.fork(instantly, 1).wait_done()
+        scope.cancel()
+    [record] = caplog.records
+    assert record.exc_info[1].exceptions == errors

@@ -221,3 +221,24 @@ async def test_a_frozen_error_from_a_call_leaves_a_shortcut_intact():
 
     with pytest.raises(Frozen):
         await gather(refuse)
+
+
+class Problems(Exception):
+    """False when empty, like many errors that collect others."""
+
+    def __len__(self):
+        return 0
+
+
+async def test_an_error_that_is_false_is_still_raised_or_logged(autojump_clock, caplog):
+    def refuse(*args):
+        raise Problems
+
+    with pytest.raises(Problems):
+        await gather(refuse)
+
+    async with open_scope(discard=refuse) as scope:
+        scope.fork(fail_in_cleanup, Problems())
+        await scope.fork(trio.sleep, 1).wait_done()
+        scope.cancel()
+    assert [type(record.exc_info[1]) for record in caplog.records] == [Problems] * 2

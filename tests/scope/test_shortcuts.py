@@ -1,5 +1,6 @@
 import itertools
 from functools import partial
+from operator import methodcaller
 
 import pytest
 import trio
@@ -279,3 +280,10 @@ async def test_the_users_code_under_a_shortcut_is_open_to_ctrl_c():
 
     assert await map_concurrently(both, items(), limit=1) == [(False, False)]
     assert await gather(both) == (await race(both),) == ((False, False),)
+
+
+async def test_a_bad_first_item_under_a_built_in_callable_is_no_bad_argument():
+    items = [None, trio.Lock()]
+    async with as_completed(methodcaller("acquire"), items, limit=1) as done:
+        errors = [type(subtask.exception()) async for subtask in done]
+    assert errors == [AttributeError, type(None)]

@@ -10,6 +10,7 @@ import trio
 from trio.lowlevel import disable_ki_protection
 
 from .._log import logger
+from ._failures import exc_info
 
 Discard: TypeAlias = Callable[[Any], object]
 
@@ -26,11 +27,11 @@ async def discard_value(
                 await result
         except* Exception as errors:
             # Raised bare, an error arrives here in a nameless group of one.
-            error = errors if errors.message else errors.exceptions[0]
+            bare = not errors.message and len(errors.exceptions) == 1
             logger.error(
                 "discard failed on the value of subtask %r",
                 subtask_name,
-                exc_info=error,
+                exc_info=exc_info(errors.exceptions[0] if bare else errors),
             )
     if limit.cancelled_caught:
         logger.error(

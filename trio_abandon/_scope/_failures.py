@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
+from types import TracebackType
 from typing import NamedTuple
 
 from .._log import logger
@@ -35,6 +36,13 @@ def group_failures(label: str, failures: Iterable[Failure]) -> ScopeFailed:
     return ScopeFailed(f"{label} failed", list(errors.values()))
 
 
+def exc_info(
+    error: Exception,
+) -> tuple[type[Exception], Exception, TracebackType | None]:
+    """Spell it out, because `logging` drops an error that is false."""
+    return type(error), error, error.__traceback__
+
+
 def log_failures(label: str, failures: Iterable[Failure]) -> None:
     for failure in failures:
         logger.log(
@@ -43,5 +51,5 @@ def log_failures(label: str, failures: Iterable[Failure]) -> None:
             failure.where,
             label,
             " after the scope had stopped" if failure.late else "",
-            exc_info=failure.error,
+            exc_info=exc_info(failure.error),
         )

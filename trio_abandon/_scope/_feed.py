@@ -112,7 +112,7 @@ class Feed:
 def _is_refusal(exc: Exception) -> bool:
     """Whether the call itself was wrong, as opposed to code that ran in it."""
     *_, (frame, _) = traceback.walk_tb(exc.__traceback__)
-    return frame.f_code is call_async.__code__
+    return isinstance(exc, TypeError) and frame.f_code is call_async.__code__
 
 
 async def _fail(exc: Exception) -> NoReturn:

@@ -169,7 +169,12 @@ class _Block(Generic[R]):
                 await checkpoint_if_cancelled()
         except BaseException as escaped:
             error = combine(error, escaped)
-        if error is not None or scope._watched or scope._failures or scope._misuse:
+        if (
+            error is not None
+            or scope._watched
+            or scope._failures
+            or scope._misuse is not None
+        ):
             error = choose_error(scope, error, answer is not NOTHING)
         if scope._owned:
             kept = error is None and answer is not NOTHING
