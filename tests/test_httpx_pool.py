@@ -7,6 +7,7 @@ import random
 import ssl
 from functools import partial
 
+import httpcore
 import httpx
 import hypercorn.config
 import hypercorn.trio
@@ -46,9 +47,11 @@ def connect(client_tls):
     """Opens a client that hedges after `delay`, and checks its pool at the end."""
 
     @contextlib.asynccontextmanager
-    async def connect(server, size, delay=PATIENCE, max_attempts=2):
+    async def connect(server, size, delay=PATIENCE, max_attempts=2, retries=0):
         limits = httpx.Limits(max_connections=size, keepalive_expiry=None)
-        inner = httpx.AsyncHTTPTransport(verify=client_tls, limits=limits)
+        inner = httpx.AsyncHTTPTransport(
+            verify=client_tls, limits=limits, proxy=server.proxy, retries=retries
+        )
         hedger = Hedger(budget=5, delay=delay)
         transport = HedgedTransport(inner, hedger=hedger, max_attempts=max_attempts)
         async with httpx.AsyncClient(
@@ -65,6 +68,15 @@ def connect(client_tls):
     gc.disable()
     yield connect
     gc.enable()
+
+
+@pytest.fixture(params=["plain", "TLS", "TLS through a proxy"])
+def route(request, server_tls):
+    """The options of `serve` for each way to reach a server."""
+    return {
+        "tls": server_tls if "TLS" in request.param else None,
+        "tunnel": 200 if "proxy" in request.param else None,
+    }
 
 
 async def hello(exchange):
@@ -131,9 +143,8 @@ async def test_a_dropped_connection_fails_over(connect):
 
 
 @pytest.mark.parametrize("method", ["GET", "POST"])
-@pytest.mark.parametrize("secure", [False, True])
-async def test_a_cancellation_at_every_tick(connect, server_tls, secure, method):
-    async with serve(hello, server_tls if secure else None) as server:
+async def test_a_cancellation_at_every_tick(connect, route, method):
+    async with serve(hello, **route) as server:
         for tick in itertools.count():
             scope = trio.CancelScope()
             async with connect(server, 1) as client, trio.open_nursery() as nursery:
@@ -145,8 +156,7 @@ async def test_a_cancellation_at_every_tick(connect, server_tls, secure, method)
     assert tick > 5
 
 
-@pytest.mark.parametrize("secure", [False, True])
-async def test_a_cancellation_at_every_step_of_httpcore(connect, server_tls, secure):
+async def test_a_cancellation_at_every_step_of_httpcore(connect, route):
     async def cancelled_at(step):
         steps = itertools.count()
 
@@ -159,33 +169,107 @@ async def test_a_cancellation_at_every_step_of_httpcore(connect, server_tls, sec
                 await client.get("/", extensions={"trace": trace})
         return scope.cancel_called
 
-    async with serve(hello, server_tls if secure else None) as server:
+    async with serve(hello, **route) as server:
         step = 0
         while await cancelled_at(step):
             step += 1
     assert step > 10
 
 
-@pytest.mark.parametrize("lead", range(-5, 6))
-async def test_a_queued_request_is_cancelled_as_a_slot_comes_free(connect, lead):
-    async def after(count, async_fn):
-        await ticks(count)
-        await async_fn()
+# Ticks from freeing a slot to cancelling the queue. Trio shuffles the tasks of a tick.
+LEADS = [*range(-30, 10)] * 3
 
-    async def trial(client):
-        holder = await client.send(client.build_request("GET", "/"), stream=True)
-        async with trio.open_nursery() as closer, trio.open_nursery() as queue:
-            for method in ("GET", "POST"):
-                queue.start_soon(client.request, method, "/")
-            await ticks(10)
-            closer.start_soon(after, -lead, holder.aclose)
-            await ticks(lead)
-            queue.cancel_scope.cancel()
+
+async def free_a_slot_and_cancel_the_queue(client, free_the_slot, lead):
+    async def free():
+        await ticks(-lead)
+        await free_the_slot()
+
+    async def wait_in_line(method):
+        with contextlib.suppress(httpx.ProxyError):
+            await client.request(method, "/")
+
+    async with trio.open_nursery() as closer, trio.open_nursery() as queue:
+        for method in ("GET", "POST"):
+            queue.start_soon(wait_in_line, method)
+        await ticks(10)
+        closer.start_soon(free)
+        await ticks(lead)
+        queue.cancel_scope.cancel()
+
+
+async def test_a_queued_request_is_cancelled_as_a_response_closes(connect, route):
+    async with serve(endless, **route) as server:
+        for lead in LEADS:
+            async with connect(server, 1) as client:
+                async with client.stream("GET", "/") as holder:
+                    await free_a_slot_and_cancel_the_queue(client, holder.aclose, lead)
+
+
+@pytest.mark.parametrize(
+    ("ending", "point"),
+    [
+        ("cancelled", "connect_tcp.started"),
+        ("cancelled", "retry.started"),
+        ("its trace raises", "connect_tcp.started"),
+        ("the proxy refuses", "receive_response_headers.started"),
+    ],
+)
+async def test_a_queued_request_is_cancelled_as_another_fails_to_connect(
+    connect, server_tls, ending, point
+):
+    async def trial(client, lead):
+        arrived, go, scope = trio.Event(), trio.Event(), trio.CancelScope()
+
+        async def trace(event, info):
+            if event.endswith(point):
+                arrived.set()
+                await go.wait()
+                if ending == "its trace raises":
+                    raise KeyError(event)
+                if ending == "cancelled":
+                    scope.cancel()
+            elif point == "retry.started" and event.endswith("connect_tcp.started"):
+                raise httpcore.ConnectError
+
+        async def hold():
+            with scope, contextlib.suppress(KeyError, httpx.ProxyError):
+                await client.post("/", extensions={"trace": trace})
+
+        async def release():
+            go.set()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(hold)
+            await arrived.wait()
+            await free_a_slot_and_cancel_the_queue(client, release, lead)
+
+    route = {"tls": server_tls, "tunnel": 503} if "proxy" in ending else {}
+    async with serve(endless, **route) as server:
+        for lead in LEADS:
+            async with connect(server, 1, retries=1) as client:
+                await trial(client, lead)
+
+
+async def test_a_queue_that_runs_out_of_time_to_leave_loses_no_slot(
+    connect, mock_clock
+):
+    async def stall(event, info):
+        if event.endswith("connect_tcp.started"):
+            await trio.sleep_forever()
 
     async with serve(endless) as server:
-        for _ in range(8):  # Trio shuffles the tasks of a tick
-            async with connect(server, 1) as client:
-                await trial(client)
+        for _ in range(20):  # Trio shuffles the tasks of a tick
+            async with connect(server, 1) as client, trio.open_nursery() as nursery:
+                for _ in range(3):
+                    nursery.start_soon(
+                        partial(client.post, "/", extensions={"trace": stall})
+                    )
+                await trio.testing.wait_all_tasks_blocked()
+                nursery.cancel_scope.cancel()
+                with trio.CancelScope(shield=True):
+                    await ticks(5)
+                    mock_clock.jump(2)  # as when a great many leave at once
 
 
 async def test_a_queued_request_leaves_without_waiting_for_a_slot(connect):

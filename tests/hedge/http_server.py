@@ -52,13 +52,15 @@ class Server:
             while self.connections > most:
                 await self._changed.wait()
 
-    async def _serve(self, tls, stream):
+    async def _serve(self, tls, tunnel, stream):
         self.connections += 1
-        if tls is not None:
-            stream = trio.SSLStream(
-                stream, tls, server_side=True, https_compatible=True
-            )
         try:
+            if tunnel is not None and await stream.receive_some():
+                await stream.send_all(b"HTTP/1.1 %d \r\n\r\n" % tunnel)
+            if tls is not None:
+                stream = trio.SSLStream(
+                    stream, tls, server_side=True, https_compatible=True
+                )
             await self._converse(stream)
         except* (trio.BrokenResourceError, h11.RemoteProtocolError):
             pass
@@ -94,14 +96,16 @@ class Server:
 
 
 @contextlib.asynccontextmanager
-async def serve(handler, tls=None):
+async def serve(handler, tls=None, tunnel=None):
+    """With `tunnel`, it is its own proxy, and answers CONNECT with that status."""
     server = Server(handler)
     listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
     server.port = listeners[0].socket.getsockname()[1]
     server.url = f"http{'s' if tls else ''}://127.0.0.1:{server.port}"
+    server.proxy = tunnel and f"http://127.0.0.1:{server.port}"
     async with trio.open_nursery() as nursery:
         await nursery.start(
-            trio.serve_listeners, partial(server._serve, tls), listeners
+            trio.serve_listeners, partial(server._serve, tls, tunnel), listeners
         )
         yield server
         nursery.cancel_scope.cancel()

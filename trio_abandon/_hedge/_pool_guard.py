@@ -5,6 +5,8 @@ slot or a socket for good, and hedging cancels all the time:
 
 - A queued request is cancelled, and is given a new connection before it has woken up
   to leave. Nobody ever connects that connection or removes it.
+- A request has been given a new connection through a proxy, and has not begun to
+  connect it. That connection is lost in the same way.
 - A new HTTP/1.1 connection has not been marked active. It is never reused or closed.
 - The TLS handshake is under way. The socket is left to the garbage collector.
 
@@ -49,7 +51,6 @@ class PoolGuard:
 
     def __init__(self) -> None:
         self._leaving = 0
-        self._closing = 0
         self._held_back = ParkingLot()
         # One at a time: a request that leaves may itself free a slot.
         self._exit = trio.StrictFIFOLock()
@@ -79,11 +80,14 @@ class PoolGuard:
     async def _let_out(self, request: _Request) -> None:
         self._leaving += 1
         try:
+            # No more slots come free now, but one may be on its way to this request.
+            await _spin(lambda: request.queued)
             async with self._exit:
-                await _spin(lambda: self._closing > 0 and request.queued)
-                if request.queued:
-                    request.shield.shield = False
-                    await _spin(lambda: request.queued)
+                await request.leave_queue()
+        except trio.Cancelled:  # out of time: go out of turn, but ahead of the slots
+            with trio.CancelScope(shield=True):
+                await request.leave_queue()
+            raise
         finally:
             self._leaving -= 1
             if not self._leaving:
@@ -95,6 +99,7 @@ class _Request:
         self._pool = pool
         self._users_trace = users_trace
         self._has_connection = False
+        self._opening_tunnel = False
         self._overdue = False
         self._stream: Any = None
         self.shield = trio.CancelScope(shield=True)
@@ -103,6 +108,11 @@ class _Request:
     @property
     def queued(self) -> bool:
         return not (self._has_connection or self.ended.is_set())
+
+    async def leave_queue(self) -> None:
+        if self.queued:
+            self.shield.shield = False
+            await _spin(lambda: self.queued)
 
     @enable_ki_protection
     async def pass_on_cancellation(self) -> None:
@@ -127,29 +137,38 @@ class _Request:
             self._stream = info["return_value"]
         fragile = connected or event.startswith(_FRAGILE_STEPS)
         self.shield.shield = fragile and not self._overdue
+        if (step, stage) == ("send_request_headers", "started"):
+            self._opening_tunnel = _is_connect(info)
+        frees_slot = self._may_free_slot(step, stage)
         try:
             if self._users_trace is not None:
                 await self._users_trace(event, info)
         except BaseException:
+            frees_slot = True
             if (step, stage) == ("start_tls", "started") or connected:
                 await self._close_stream()
             raise
         finally:
-            # The pool assigns slots right after these, with no checkpoint between.
-            if step == "response_closed" and stage != "started":
-                self._pool._closing -= 1
-            elif step in _CONNECTS and stage == "failed":
+            if step in _CONNECTS and stage == "failed":
                 await self._close_stream()
+            if frees_slot and self._pool._leaving:
                 with trio.CancelScope(shield=True):
                     await self._pool._wait_for_leavers()
-        if step == "response_closed" and stage == "started":
-            await self._pool._wait_for_leavers()  # httpcore shields this step
-            self._pool._closing += 1
+
+    def _may_free_slot(self, step: str, stage: str) -> bool:
+        """Whether the pool may hand this request's slot on within a few ticks."""
+        if stage == "complete":  # a proxy's refusal closes with no event of its own
+            return self._opening_tunnel and step == "receive_response_headers"
+        return stage == "failed" or step == "response_closed"
 
     async def _close_stream(self) -> None:
         if self._stream is not None:
             with trio.CancelScope(shield=True):
                 await self._stream.aclose()
+
+
+def _is_connect(info: dict[str, Any]) -> bool:
+    return getattr(info.get("request"), "method", None) == b"CONNECT"
 
 
 @disable_ki_protection
