@@ -211,6 +211,44 @@ async def test_a_cancellation_beside_an_outcome(autojump_clock, result, ticks):
     assert inner.closed_each_once()
 
 
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_a_cancellation_comes_ungrouped(autojump_clock, method):
+    with trio.CancelScope() as scope:
+
+        async def stop(request):
+            await trio.sleep(3)
+            scope.cancel("esc")
+            await trio.sleep_forever()
+
+        with pytest.raises(trio.Cancelled) as caught:
+            await Scripted((stop, 200), (99, 200)).client().request(method, URL)
+    assert caught.value.reason == "esc"
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("beside", [None, "a cancellation", "a failure"])
+async def test_an_interrupt_comes_ungrouped(autojump_clock, caplog, kind, beside):
+    interrupt, failure = kind(), KeyError()
+
+    async def last_words(request):
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise interrupt
+
+    async def second(request):
+        if beside == "a cancellation":
+            scope.cancel()
+            await trio.sleep_forever()
+
+    inner = Scripted((last_words, 200), (second, failure if beside else 200))
+    with trio.CancelScope() as scope, pytest.raises(kind) as caught:
+        await inner.client().get(URL)
+    assert caught.value is interrupt
+    assert logged(caplog) == ([("INFO", failure)] if beside == "a failure" else [])
+    assert inner.closed_each_once()
+
+
 async def test_attempts_get_their_own_request_with_the_callers_extensions(
     autojump_clock,
 ):

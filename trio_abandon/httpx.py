@@ -8,6 +8,8 @@ from functools import partial
 from types import TracebackType
 from typing import Self, final
 
+import trio
+
 from ._cancel._errors import raise_as_is
 from ._checks import check_count, check_type
 from ._hedge._hedger import Hedger
@@ -18,10 +20,10 @@ from ._scope._open_scope import DISCARD_TIMEOUT
 
 try:
     import httpx
-except ModuleNotFoundError as exc:
+except ModuleNotFoundError as _missing:
     raise ModuleNotFoundError(
         "trio_abandon.httpx needs httpx: pip install 'trio_abandon[httpx]'"
-    ) from exc
+    ) from _missing
 
 __all__ = ["HedgedTransport"]
 
@@ -140,11 +142,10 @@ class _Exchange:
                     *[self.attempt] * max_attempts, tolerate=_TRANSIENT, discard=_close
                 )
             except BaseExceptionGroup as group:
-                # Beside a cancellation or Ctrl-C, the failures are only logged.
-                failed, interrupt = group.split(Exception)
-                if failed is None:
-                    raise
-            outcome = self._settle(interrupt)
+                failed, interrupts = group.split(Exception)
+            if failed is None:
+                self._errors.clear()  # the scope has logged them
+            outcome = self._settle(interrupts and _ungrouped(interrupts))
             if isinstance(outcome, BaseException):
                 raise_as_is(outcome)
             return outcome
@@ -186,6 +187,17 @@ class _Exchange:
         response, self._fallback = self._fallback, None
         if response is not None:
             await discard_value(_close, response, DISCARD_TIMEOUT, "attempt")
+
+
+def _ungrouped(interrupts: BaseExceptionGroup[BaseException]) -> BaseException:
+    """The bare `trio.Cancelled` or Ctrl-C that plain httpx would have raised."""
+    _, urgent = interrupts.split(trio.Cancelled)  # the next checkpoint raises it again
+    error: BaseException = urgent or interrupts
+    while isinstance(error, BaseExceptionGroup):
+        if urgent and len(error.exceptions) > 1:
+            break
+        error = error.exceptions[0]
+    return error
 
 
 async def _close(response: httpx.Response) -> None:
