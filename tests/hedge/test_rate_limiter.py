@@ -120,6 +120,13 @@ async def test_it_is_a_checkpoint():
         await RateLimiter(1).acquire()
 
 
+async def test_a_loop_of_refusals_lets_other_tasks_run(autojump_clock):
+    limiter = RateLimiter(1, max_wait=0)
+    await limiter.acquire()
+    with trio.testing.assert_checkpoints(), pytest.raises(RateLimited):
+        await limiter.acquire()
+
+
 async def test_as_a_scopes_limiter(autojump_clock):
     async def stamp():
         return trio.current_time()

@@ -10,6 +10,7 @@ from typing import final
 
 import trio
 from trio.lowlevel import (
+    cancel_shielded_checkpoint,
     checkpoint_if_cancelled,
     current_clock,
     enable_ki_protection,
@@ -134,6 +135,8 @@ class RateLimiter:
         wait = (self._waiting_cost + cost - self._level()) / self._rate
         if wait > self._max_wait + _ROUNDING:
             self._refused += 1
+            # Or a caller that retries in a loop would freeze the queue ahead of it.
+            await cancel_shielded_checkpoint()
             raise RateLimited(wait - self._max_wait)
         self._waiting += 1
         self._waiting_cost += cost
