@@ -98,8 +98,15 @@ async def test_two_successes_in_one_tick_lose_neither(run, autojump_clock):
     assert sorted([kept, *dropped]) == ["a", "b"]
 
 
+def raise_for_status(status):
+    if status >= 500:
+        raise OSError(status)
+    return True
+
+
+@pytest.mark.parametrize("accept", [lambda status: status < 500, raise_for_status])
 async def test_a_refused_value_starts_one_attempt_before_its_slow_discard_ends(
-    run, autojump_clock
+    run, autojump_clock, accept
 ):
     script, dropped = Script(), []
 
@@ -108,8 +115,24 @@ async def test_a_refused_value_starts_one_attempt_before_its_slow_discard_ends(
         dropped.append(value)
 
     fns = script(1, 500), script(5, 200), script(0, 200)
-    assert await run(*fns, delay=10, accept=lambda v: v < 500, discard=discard) == 200
+    assert await run(*fns, delay=10, accept=accept, discard=discard) == 200
     assert (script.starts, dropped) == ([0, 1], [500])
+
+
+async def test_an_error_in_accept_that_is_not_tolerated_starts_nothing(
+    run, autojump_clock
+):
+    script = Script()
+    options = {"accept": raise_for_status, "tolerate": KeyError}
+    with pytest.RaisesGroup(OSError):
+        await run(
+            script(1, 500),
+            script(0, 200),
+            delay=2,
+            discard=lambda _: trio.sleep(3),
+            **options,
+        )
+    assert script.starts == [0]
 
 
 async def test_refused_values_are_failures(run, autojump_clock):

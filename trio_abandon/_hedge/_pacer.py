@@ -12,8 +12,9 @@ from trio.lowlevel import ParkingLot, checkpoint_if_cancelled, enable_ki_protect
 
 from .._scope._errors import Rejected
 from .._scope._fork_all import fork_all
+from .._scope._guard import Accept
 from .._scope._joiners import AnySuccessful
-from .._scope._scope import Accept, Scope
+from .._scope._scope import Scope
 from .._scope._subtask import Subtask
 from .._scope._tolerance import Tolerate
 
@@ -28,6 +29,7 @@ class Pacer(AnySuccessful):
         self._attempts: list[Subtask[Any]] = []
         self._ended: set[int] = set()
         self._unreplaced: list[Exception] = []  # each is owed one more attempt
+        self._doomed = False  # an error outside `tolerate` is on its way to the scope
         self._lot = ParkingLot()
 
     def may_start(self) -> bool:
@@ -49,14 +51,15 @@ class Pacer(AnySuccessful):
         return super().on_complete(subtask)
 
     def _judge(self, accept: Accept, index: int, value: object) -> bool:
-        if accept(value):
-            return True
-        # The scope reports this only after `discard`, which may take seconds.
-        self._end(index, error := Rejected(value))
         try:
-            raise error
-        finally:
-            del error  # this frame is in the traceback: leave no cycle
+            if not accept(value):
+                raise Rejected(value)
+        except Exception as error:
+            # The scope reports this only after `discard`, which may take seconds.
+            self._doomed |= not self._tolerates(error)
+            self._end(index, error)
+            raise
+        return True
 
     @enable_ki_protection
     def _end(self, index: int, error: Exception | None) -> None:
@@ -94,7 +97,7 @@ class Pacer(AnySuccessful):
                     await self._lot.park()
             # What woke us may be a tick old, and the caller gone since.
             await checkpoint_if_cancelled()
-            if not scope._is_open():
+            if self._doomed or not scope._is_open():
                 return False
             if self.may_start():
                 return True
