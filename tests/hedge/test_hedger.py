@@ -170,9 +170,10 @@ async def test_the_learned_delay_stays_within_its_bounds(autojump_clock):
     assert hedger.statistics().delay == 3
 
 
-async def test_steady_latency_is_never_hedged(autojump_clock):
+@pytest.mark.parametrize("seconds", [0.1, 0])
+async def test_steady_latency_is_never_hedged(autojump_clock, seconds):
     hedger = Hedger()
-    await train(hedger, 0.1, calls=200)
+    await train(hedger, seconds, calls=200)
     assert counts(hedger) == {"calls": 200}
 
 

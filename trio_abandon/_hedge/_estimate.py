@@ -14,8 +14,10 @@ MIN_SAMPLES = 20
 _TAIL_SAMPLES = 40
 _MIN_WINDOW, _MAX_WINDOW = 200, 10_000
 
-# A call that takes exactly the usual time is not late.
+# A call that takes exactly the usual time is not late, even if that is no time at
+# all, as on a virtual clock.
 _MARGIN = 1.01
+_LEAST_SECONDS = 1e-6
 
 
 class DelayEstimate:
@@ -37,4 +39,4 @@ class DelayEstimate:
         insort(by_size, seconds)
         if len(by_size) >= MIN_SAMPLES:
             above = int(self._share * (len(by_size) - 1))
-            self.seconds = by_size[-1 - above] * _MARGIN
+            self.seconds = max(by_size[-1 - above] * _MARGIN, _LEAST_SECONDS)
