@@ -394,6 +394,56 @@ async def swallowed_by_a_context_manager(trial, fixed):
             await trio.sleep(1)
 
 
+@planted("swallowed")
+async def swallowed_after_a_cleanup_that_timed_out(trial, fixed):
+    with trial.cancellable():
+        try:
+            await trio.sleep(1)
+        except trio.Cancelled:  # blamed
+            if fixed:
+                raise
+            with trio.move_on_after(1, shield=True):
+                await trio.sleep(2)
+
+
+@planted("swallowed")
+async def swallowed_after_a_rollback_that_failed(trial, fixed):
+    async def query():
+        try:
+            await trio.sleep(1)
+        except Exception if fixed else BaseException:  # blamed
+            try:
+                int("no connection")
+            except ValueError:
+                pass
+
+    with trial.cancellable():
+        await query()
+
+
+@planted("swallowed")
+async def wrapped_in_an_error_that_is_tolerated(trial, fixed):
+    async def request():
+        try:
+            await trio.sleep(1)
+        except Exception if fixed else BaseException as exc:  # blamed
+            raise OSError("the request failed") from exc
+
+    with trial.cancellable(), suppress(OSError):
+        await request()
+
+
+@planted("swallowed")
+async def swallowed_by_an_exit_method(trial, fixed):
+    class Quiet(nullcontext):
+        def __exit__(self, *exc_info):
+            return not fixed
+
+    with trial.cancellable():
+        with Quiet():  # blamed
+            await trio.sleep(1)
+
+
 @planted("late exit")
 async def slow_shield(trial, fixed):
     with trial.cancellable():

@@ -106,6 +106,40 @@ async def awaits_in_cleanup():
             nursery.start_soon(trio.sleep, 1)
 
 
+async def one_member_of_a_group_raised_later():
+    first = None
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.sleep, 1)
+            nursery.start_soon(trio.sleep, 2)
+    except BaseExceptionGroup as group:
+        first = group.exceptions[0]
+    if first is not None:
+        raise first
+
+
+async def a_cleanup_that_fails():
+    async def child():
+        try:
+            await trio.sleep(1)
+        finally:
+            with threading.Lock(), contextlib.suppress(KeyError):
+                int("x")
+
+    try:
+        try:
+            await trio.sleep(1)
+        finally:
+            int("x")
+    except ValueError:
+        pass
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(child)
+    except* ValueError:
+        pass
+
+
 async def context_managers():
     @contextlib.asynccontextmanager
     async def service():
@@ -181,6 +215,8 @@ async def waiting_for_all_tasks_blocked():
         shield_set_after_entry,
         caught_and_raised_again,
         awaits_in_cleanup,
+        one_member_of_a_group_raised_later,
+        a_cleanup_that_fails,
         context_managers,
         async_generators,
         anyio_task_group,
@@ -395,6 +431,39 @@ def test_threads_that_are_started_once_and_stay_are_no_leak():
         lasting[0].join()
         for pool in pools:
             pool.shutdown()
+
+
+def test_the_clock_waits_for_an_executor_that_outlives_the_run():
+    async def scenario(trial):
+        done, run = trio.Event(), trio.lowlevel.current_trio_token()
+        pool.submit(lambda: (time.sleep(0.005), run.run_sync_soon(done.set)))
+        with trial.cancellable(), trio.fail_after(3600):
+            await done.wait()
+        await done.wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        sweep(scenario, schedules=10)
+
+
+@posix_only
+def test_the_clock_waits_for_a_subprocess_to_connect():
+    done = run_script("""
+        import sys, trio
+        from trio_abandon.testing import sweep_cancellation
+
+        async def scenario(trial):
+            [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
+            address = listener.socket.getsockname()
+            source = f"import socket; socket.create_connection({address}).close()"
+            child = await trio.lowlevel.open_process([sys.executable, "-Sc", source])
+            async with listener:
+                with trial.cancellable(), trio.fail_after(10):
+                    (await listener.accept()).socket.close()
+                await child.wait()
+
+        print(sweep_cancellation(scenario, thread_wait=30).warnings)
+    """)
+    assert (done.stdout, done.stderr) == ("()\n", "")
 
 
 def test_a_listener_on_every_interface_is_in_the_run_too():

@@ -47,6 +47,25 @@ async def test_the_limit(autojump_clock):
         await assert_cancels_promptly(clean_up_for, 3, within=2)
 
 
+async def test_the_limit_allows_for_rounding(autojump_clock):
+    await trio.sleep(3.3)
+    await assert_cancels_promptly(clean_up_for, 5, within=5)
+    assert trio.current_time() - 3.3 > 5
+
+
+async def test_a_call_that_polls_is_cancelled_too():
+    polls = 0
+
+    async def poll():
+        nonlocal polls
+        for _ in range(200):
+            polls += 1
+            await trio.sleep(0.005)
+
+    await assert_cancels_promptly(poll, within=PATIENCE)
+    assert 0 < polls < 200
+
+
 async def test_a_call_that_never_blocks(autojump_clock):
     async def spin():
         while True:

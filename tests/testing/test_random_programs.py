@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import threading
 
 import pytest
 import trio
@@ -23,6 +24,9 @@ CONSTRUCTS = [
     "async with trio_abandon.open_scope() as s:\n async def f():\n  @\n s.fork(f)\n @",
     "async with trio_abandon.open_token():\n @",
     "with trio_abandon.CancelToken().move_on_cancel():\n @",
+    "with threading.Lock():\n @",
+    "try:\n try:\n  @\n finally:\n  int('x')\nexcept ValueError:\n pass",
+    "try:\n int('x')\nexcept ValueError:\n @",
     "async def f():\n @\nasync with contextlib.AsyncExitStack() as stack:\n"
     " stack.push_async_callback(f)\n stack.push_async_callback(f)\n @",
     "@contextlib.asynccontextmanager\nasync def m():\n try:\n  yield\n finally:\n  @\n"
@@ -44,7 +48,8 @@ def expand(template, rng, depth):
 
 
 def scenario_of(lines):
-    space = {module.__name__: module for module in (contextlib, trio, trio_abandon)}
+    modules = contextlib, threading, trio, trio_abandon
+    space = {module.__name__: module for module in modules}
     exec("\n".join(lines), space)
     return space["scenario"]
 

@@ -12,7 +12,7 @@ import trio
 
 from trio_abandon.testing import CancellationBug, _run, sweep_cancellation
 
-from ..helpers import posix_only, run_script
+from ..helpers import PATIENCE, posix_only, run_script
 
 
 async def sleeps(trial):
@@ -209,7 +209,7 @@ def test_bad_scenario():
         sweep_cancellation(sleeps(None))
 
 
-def orders(seed=0):
+def orders(seed=0, at_each_step=lambda: None):
     """The order of some tasks in each run of a sweep."""
     runs = []
 
@@ -219,6 +219,7 @@ def orders(seed=0):
         async def note(number):
             for _ in range(2):
                 runs[-1].append(number)
+                at_each_step()
                 await trio.lowlevel.checkpoint()
 
         with trial.cancellable():
@@ -248,17 +249,25 @@ def test_trios_switch_is_left_as_it_was(switch, monkeypatch):
 
 
 async def test_from_inside_trio_beside_busy_tasks():
-    expected = orders()
+    """This run shuffles two tasks between any two steps of the sweep's."""
+    run, finished, ran = trio.lowlevel.current_trio_token(), threading.Semaphore(0), []
 
-    async def spin():
-        while True:
-            await trio.lowlevel.checkpoint()
+    async def note(name):
+        ran.append(name)
+        finished.release()
+
+    def start_both():
+        nursery.start_soon(note, "a")
+        nursery.start_soon(note, "b")
+
+    def take_a_turn():
+        run.run_sync_soon(start_both)
+        assert finished.acquire(timeout=PATIENCE) and finished.acquire(timeout=PATIENCE)
 
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(spin)
-        nursery.start_soon(spin)
-        assert await trio.to_thread.run_sync(orders) == expected
-        nursery.cancel_scope.cancel()
+        beside = await trio.to_thread.run_sync(orders, 0, take_a_turn)
+    assert beside == orders()
+    assert set(ran[::2]) == {"a", "b"}
 
 
 def test_runs_inherit_context_and_leave_no_thread_or_tracer():
@@ -421,3 +430,48 @@ def test_a_fault_in_the_sweep_itself_is_no_pass(monkeypatch):
 async def test_straight_from_a_trio_task():
     assert sweep_cancellation(sleeps).points == 5
     assert orders() == await trio.to_thread.run_sync(orders)
+
+
+def test_a_pytest_failure_with_no_cancellation_names_its_seed():
+    async def scenario(trial):
+        await sleeps(trial)
+        pytest.fail("wrong")
+
+    bug = bug_in(scenario, seed=7)
+    assert (bug.kind, bug.replay) == ("fails uncancelled", {"seed": 7})
+
+
+@pytest.mark.parametrize("start", [0, 3.3])
+def test_an_exit_at_max_delay_is_in_time(start):
+    async def scenario(trial):
+        await trio.sleep(start)
+        with trial.cancellable(), trio.CancelScope(shield=True):
+            await trio.sleep(5)
+
+    assert sweep_cancellation(scenario).points == 3
+    bug = bug_in(scenario, max_delay=4.999)
+    assert (bug.kind, bug.replay["max_delay"]) == ("late exit", 4.999)
+
+
+def test_a_loop_that_waits_in_real_time_is_endless_too():
+    done = run_script("""
+        import socket, trio
+        from trio_abandon.testing import CancellationBug, _run, sweep_cancellation
+
+        async def scenario(trial):
+            with trial.cancellable() as block:
+                await trio.sleep(1)
+            with trio.socket.socket() as sock:
+                await sock.connect(silent.getsockname())
+                while block.cancel_called:
+                    with trio.move_on_after(1):
+                        await sock.recv(1)
+
+        _run.MAX_FREEZE, _run.MAX_SECONDS = 1, 0
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            try:
+                sweep_cancellation(scenario, thread_wait=0.05)
+            except CancellationBug as bug:
+                print(bug.kind, bug.replay["only"])
+    """)
+    assert (done.stdout, done.stderr) == ("no exit 1\n", "")

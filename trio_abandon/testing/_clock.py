@@ -26,6 +26,11 @@ LAST_CHANCE = 5
 VETO = "hold the clock"
 
 
+def exceeds(elapsed: float, limit: float) -> bool:
+    """Compare times, with room for rounding: as floats, 3.3 + 5 - 3.3 is over 5."""
+    return elapsed > limit + 1e-6
+
+
 class PatientClock:
     def __init__(
         self, thread_wait: float, busy: Callable[[], Iterable[tuple[Hashable, float]]]

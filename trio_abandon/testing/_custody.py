@@ -2,7 +2,8 @@
 
 An exception is in the custody of the last frame that it arrived in, or of the
 ``__exit__`` that it was handed to. Trio's and this package's may keep it: that is how
-a cancel scope ends. Any other code has swallowed it, unless it raised something else.
+a cancel scope ends. Any other code has swallowed it, unless it raised something else
+out of its handler. An error raised ``from`` it stands for it from then on.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from types import FrameType
 import trio
 
 from .._cancel._errors import is_cancellation
+from ._bytecode import handlers_around
 from ._places import Place, Stack, is_plumbing, is_trusted, stack_of
 from ._tracer import Event
 
@@ -21,18 +23,22 @@ from ._tracer import Event
 REASON = "cancellation sweep"
 
 
-def _ours(error: BaseException) -> Iterator[trio.Cancelled]:
+def _ours(error: BaseException, seen: tuple[int, ...] = ()) -> Iterator[trio.Cancelled]:
+    """The sweep's cancellations that `error` is, holds, or was raised from."""
     if isinstance(error, BaseExceptionGroup):
         for member in error.exceptions:
-            yield from _ours(member)
-    elif isinstance(error, trio.Cancelled) and error.reason == REASON:
-        yield error
+            yield from _ours(member, seen)
+    elif isinstance(error, trio.Cancelled):
+        if error.reason == REASON:
+            yield error
+    elif error.__cause__ is not None and id(error) not in seen:
+        yield from _ours(error.__cause__, (*seen, id(error)))
 
 
 class _Journey:
     def __init__(self, cancelled: trio.Cancelled) -> None:
         self.cancelled = cancelled
-        #: Itself, or the group that it now travels in.
+        #: Itself, or the group or the error that it now travels in.
         self.carrier: BaseException = cancelled
         #: The frames that it came to, and the lines that each ran while handling it.
         self.lines: dict[FrameType, list[int]] = {}
@@ -42,21 +48,45 @@ class _Journey:
         #: An `ExitStack` drops one error for the next, and is not to blame.
         self.in_plumbing = False
         self.replaced = False
+        #: The last handler that had it, and that handler's frame.
+        self.held_by: int | None = None
+        self.held_in: FrameType | None = None
+        #: Whether the error that replaced it has yet to get out of that handler.
+        self.replacement_is_inside = False
+        #: The handler that raised another error from it.
+        self.wrapped_at: Stack = []
 
     def follow(self, event: Event) -> None:
         kind, frame, error, detail = event
         if kind == "raised":
+            if error.__cause__ is self.carrier and self.lines.get(frame):
+                self.wrapped_at = self.wrapped_at or self._clause_in(frame, 0)
             self.carrier, self.task = error, detail[0]
             self.lines.setdefault(frame, [])
             self.in_trusted_frame = is_trusted(frame)
             self.in_plumbing = self.in_trusted_frame or is_plumbing(frame)
-            self.in_trusted_exit = self.replaced = False
+            self.in_trusted_exit = self.replaced = self.replacement_is_inside = False
         elif kind != "handling":
             self.in_trusted_exit = kind == "offered"
         elif frame in self.lines and not is_plumbing(frame):
             # An error that came in between has been dealt with, unless it shows again.
-            self.replaced = self.in_plumbing = False
-            self.lines[frame].append(detail)
+            self.replaced = self.replacement_is_inside = self.in_plumbing = False
+            self.lines[frame].append(detail[0])
+            if around := handlers_around(frame.f_code, detail[1]):
+                self.held_by, self.held_in = around[0], frame
+
+    def follow_replacement(self, event: Event) -> None:
+        kind, frame, _, detail = event
+        self.replaced = True
+        if kind == "handling" and frame is self.held_in:
+            around = handlers_around(frame.f_code, detail[1])
+            if around:
+                self.replacement_is_inside = self.held_by in around
+
+    def went_on(self, frame: FrameType) -> None:
+        """An error that was raised and caught within the handler replaced nothing."""
+        if frame is self.held_in:
+            self.replaced &= not self.replacement_is_inside
 
     def is_swallowed(self) -> bool:
         return not (
@@ -68,11 +98,16 @@ class _Journey:
 
     def handler(self) -> Stack:
         """The ``except`` or ``with`` line at which it stopped."""
+        if self.wrapped_at:
+            return self.wrapped_at
         for frame, lineno in traceback.walk_tb(self.carrier.__traceback__):
             if not is_plumbing(frame):
-                lines = self.lines.get(frame) or [lineno]
-                return [_clause(stack_of((frame, line) for line in lines))]
+                return self._clause_in(frame, lineno)
         return []
+
+    def _clause_in(self, frame: FrameType, lineno: int) -> Stack:
+        lines = self.lines.get(frame) or [lineno]
+        return [_clause(stack_of((frame, line) for line in lines))]
 
 
 def _clause(ran: Stack) -> Place:
@@ -126,12 +161,24 @@ def _is_users(error: Exception) -> bool:
     return not (tb is None or is_trusted(tb.tb_frame) or is_cancellation(error))
 
 
+def _members(error: BaseException) -> Iterator[BaseException]:
+    for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+        yield member
+        yield from _members(member)
+
+
 def _follow_all(events: list[Event]) -> list[_Journey]:
     journeys: dict[int, _Journey] = {}
     # For each error, those that it was raised on top of. `__context__` cannot tell:
     # neither a nursery nor `athrow` sets it.
     replaces: dict[int, set[_Journey]] = {}
-    for kind, frame, error, detail in events:
+    groups: dict[int, BaseException] = {}
+    for event in events:
+        kind, frame, error, detail = event
+        if kind == "went on":
+            for journey in replaces.get(id(error), ()):
+                journey.went_on(frame)
+            continue
         if kind == "raised" and (handled := detail[1]) not in (None, error):
             under = {journeys.get(id(each)) for each in _ours(handled)}
             replaces.setdefault(id(error), set()).update(
@@ -139,9 +186,16 @@ def _follow_all(events: list[Event]) -> list[_Journey]:
                 replaces.get(id(handled), ()),
             )
         for journey in replaces.get(id(error), ()):
-            journey.replaced = True
+            if journey.carrier is not error:
+                journey.follow_replacement(event)
+        if kind == "raised":
+            # An error that is taken out of a group and raised stands for the group.
+            if (group := groups.pop(id(error), None)) is not None:
+                for each in _ours(group):
+                    journeys[id(each)].replaced |= journeys[id(each)].carrier is group
+            groups |= dict.fromkeys(map(id, _members(error)), error)
         for cancelled in _ours(error):
             if id(cancelled) not in journeys:
                 journeys[id(cancelled)] = _Journey(cancelled)
-            journeys[id(cancelled)].follow((kind, frame, error, detail))
+            journeys[id(cancelled)].follow(event)
     return list(journeys.values())

@@ -34,6 +34,7 @@ class IOWaits(trio.abc.SocketFactory):
 
     def __init__(self, tasks: Iterable[Task]) -> None:
         self._tasks = tasks
+        self._had_children = _may_have_children()
         self._made: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
     def socket(
@@ -66,9 +67,13 @@ class IOWaits(trio.abc.SocketFactory):
         if peer == "":  # half of a socketpair, whose other half only a child can have
             return not _may_have_children()
         if peer is None:
-            # A listener's client is a task, or else a thread or a process that the
-            # clock is waiting for anyway. A datagram can come from anywhere.
-            return waited.type == socket.SOCK_STREAM and _is_listening(waited)
+            # A listener's client is a task, a thread that the clock is waiting for
+            # anyway, or the run's subprocess. A datagram can come from anywhere.
+            return (
+                waited.type == socket.SOCK_STREAM
+                and _is_listening(waited)
+                and (self._had_children or not _may_have_children())
+            )
         made = [_ends(sock) for sock in self._made]
         if (peer, here) in made:  # accepted from one of the run's clients
             return True

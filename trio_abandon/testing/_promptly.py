@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVarTuple
@@ -14,6 +15,7 @@ from trio.lowlevel import Task
 from .._cancel._latch import Latch
 from .._checks import call_async, check_callable, check_number, name_of, require_trio
 from ..to_thread import _registry
+from ._clock import exceeds
 from ._places import render, task_stack
 from ._stuck import StuckCall, overdue
 
@@ -24,6 +26,8 @@ Ts = TypeVarTuple("Ts")
 _CUSHION = 0.02
 #: A call that never blocks is cancelled after this many task steps.
 _MAX_STEPS = 1000
+#: If it or another task keeps waking, after this many real seconds of waiting in all.
+_MAX_WAIT = 0.1
 
 
 async def assert_cancels_promptly(
@@ -79,15 +83,24 @@ async def assert_cancels_promptly(
     result.unwrap()
     if too_early:
         raise AssertionError(f"{name} returned before it could be cancelled")
-    if held or ended_at - cancelled_at > within:
+    if held or exceeds(ended_at - cancelled_at, within):
         summary = f"{name} was still running {within:g} s after it was cancelled."
         raise AssertionError("\n".join([summary, *where]))
 
 
-class _StepLimit(trio.abc.Instrument):
+class _Limit(trio.abc.Instrument):
     def __init__(self) -> None:
         self.scope = trio.CancelScope()
         self._steps = 0
+        self._waited = self._waiting_since = 0.0
+
+    def before_io_wait(self, timeout: float) -> None:
+        self._waiting_since = time.monotonic()
+
+    def after_io_wait(self, timeout: float) -> None:
+        self._waited += min(timeout, time.monotonic() - self._waiting_since)
+        if self._waited > _MAX_WAIT:
+            self.scope.cancel()
 
     def after_task_step(self, task: Task) -> None:
         self._steps += 1
@@ -96,7 +109,7 @@ class _StepLimit(trio.abc.Instrument):
 
 
 async def _wait_blocked() -> None:
-    limit = _StepLimit()
+    limit = _Limit()
     trio.lowlevel.add_instrument(limit)
     try:
         with limit.scope:

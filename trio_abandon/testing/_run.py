@@ -13,7 +13,7 @@ import trio
 from trio.lowlevel import Task, checkpoint, current_task
 
 from .._checks import call_async
-from ._clock import VETO, PatientClock
+from ._clock import VETO, PatientClock, exceeds
 from ._io import IOWaits
 from ._places import Stack, stack_of, task_stack, thread_frames
 from ._schedule import seeded_schedule
@@ -28,6 +28,9 @@ MAX_STEPS = 100_000
 MAX_TRACED_STEPS = 2_000
 #: Or if its thread has not come back to the loop for this many real seconds.
 MAX_FREEZE = 20.0
+#: Or after this many real seconds more than expected, and ten times `thread_wait`.
+#: Steps that each wait for a thread or a peer would take days to add up.
+MAX_SECONDS = 40.0
 
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydev")
 
@@ -54,10 +57,12 @@ class Run(trio.abc.Instrument):
         max_delay: float,
         thread_wait: float,
         target: Point | None = None,
-        expected_steps: int = 0,
+        baseline: Run | None = None,
     ) -> None:
         self.block = Block(target, lambda: self._workers.wait_started(thread_wait))
         self.steps = 0
+        #: Real time outside a debugger, rounded down to a multiple of `MAX_FREEZE`.
+        self.seconds = 0.0
         self.error: BaseException | None = None
         #: Whether `error` came from calling the scenario, before it could run.
         self.refused = False
@@ -71,6 +76,9 @@ class Run(trio.abc.Instrument):
         self._seed = seed
         self._max_delay = max_delay
         self._thread_wait = thread_wait
+        expected_steps = baseline.steps if baseline else 0
+        expected_seconds = baseline.seconds if baseline else 0
+        self._max_seconds = 2 * expected_seconds + MAX_SECONDS + 10 * thread_wait
         self._max_steps = 2 * expected_steps + MAX_STEPS
         self._check_at = 2 * expected_steps + MAX_TRACED_STEPS
         # The scenario's task and its descendants, oldest first.
@@ -111,10 +119,13 @@ class Run(trio.abc.Instrument):
         ticks = -1
         while not self._over.wait(MAX_FREEZE):
             frames = thread_frames(sys._current_frames().get(thread.ident or 0))
-            if ticks == self._ticks and not any(
+            if any(
                 str(frame.f_globals.get("__name__")).startswith(_DEBUGGERS)
                 for frame, _ in frames
             ):
+                continue
+            self.seconds += MAX_FREEZE
+            if ticks == self._ticks:
                 self.hang = "a task blocks the Trio thread", [stack_of(frames)]
                 return
             ticks = self._ticks
@@ -178,6 +189,8 @@ class Run(trio.abc.Instrument):
         self._ticks += 1
         if self._given_up:
             self._park("interrupted")
+        if self.seconds > self._max_seconds:
+            self._park("its tasks keep running, in real time")
         self._stepping = progress = self._tasks.get(task)
         if progress is None:
             # A system task can keep a run going for ever too.
@@ -205,7 +218,7 @@ class Run(trio.abc.Instrument):
                     task,
                 )
         elif block.host is not None and block.moment is not None:
-            late = trio.current_time() - block.cancelled_at > self._max_delay
+            late = exceeds(trio.current_time() - block.cancelled_at, self._max_delay)
             if late and self.overdue_at is None:
                 self.overdue_at = block.waiting_at(list(self._tasks))
 

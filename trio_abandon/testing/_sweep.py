@@ -77,6 +77,14 @@ def _check_int(name: str, value: object) -> None:
         raise TypeError(f"{name} must be an int, not {value!r}")
 
 
+def _is_failure(error: BaseException) -> bool:
+    # What `pytest.fail` and `pytest.raises` raise is no `Exception`.
+    return (
+        isinstance(error, (Exception, BaseExceptionGroup))
+        or type(error).__name__ == "Failed"
+    )
+
+
 class _Sweep:
     def __init__(
         self,
@@ -100,9 +108,7 @@ class _Sweep:
         __tracebackhide__ = True
         baseline, found = self._attempt(seed)
         error = baseline.error
-        if error is not None and (
-            baseline.refused or not isinstance(error, (Exception, BaseExceptionGroup))
-        ):
+        if error is not None and (baseline.refused or not _is_failure(error)):
             raise error  # a bad argument, or the likes of pytest.skip()
         if (found := judge_uncancelled(baseline, found)) is not None:
             raise write_up(found, baseline, self._replay(seed=seed))
@@ -119,7 +125,7 @@ class _Sweep:
             if self._tried == self._max_points:
                 self.truncated = True
                 return
-            run, found = self._attempt(seed, point, baseline.steps)
+            run, found = self._attempt(seed, point, baseline)
             if found is not None:
                 replay = self._replay(seed=seed, only=number)
                 raise write_up(found, run, replay, len(points))

@@ -5,7 +5,6 @@ Nothing can trace a trace function, so this one only takes notes. `_custody` rea
 
 from __future__ import annotations
 
-import dis
 import inspect
 import sys
 from collections.abc import Callable
@@ -15,13 +14,13 @@ from typing import Any, Literal, TypeAlias
 import trio
 from trio.lowlevel import current_task, in_trio_task
 
+from ._bytecode import is_catching, is_returning
 from ._places import is_trusted, thread_frames
 
 TraceFunction: TypeAlias = Callable[[FrameType, Any, Any], Any]
 
 _SUSPENDS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_GENERATOR
 _EXITS = ("__exit__", "__aexit__")
-_RETURNS = {dis.opmap.get(name) for name in ("RETURN_VALUE", "RETURN_CONST")}
 # Nearly every cancellation comes through these, and they call no user's code.
 _CONDUITS = {
     id(fn.__code__)
@@ -40,10 +39,15 @@ _CONDUITS = {
 #: What happened, in which frame, to which error, and a detail.
 #:
 #: - "raised": it arrived in the frame; the task, and the error being handled.
-#: - "handling": the frame ran a line while handling it; the line's number.
+#: - "handling": the frame ran a line while handling it; the line's number, and
+#:   the instruction's offset.
+#: - "went on": the frame that handled it is done with it, and has not raised.
 #: - "offered": a trusted ``__exit__`` got it. "declined": that has let it go on.
 Event: TypeAlias = tuple[
-    Literal["raised", "handling", "offered", "declined"], FrameType, BaseException, Any
+    Literal["raised", "handling", "went on", "offered", "declined"],
+    FrameType,
+    BaseException,
+    Any,
 ]
 
 
@@ -53,6 +57,7 @@ class Tracer:
     def __init__(self) -> None:
         self._events: list[Event] = []
         self._offers: dict[FrameType, BaseException] = {}
+        self._handling: dict[FrameType, BaseException] = {}
         self._other: TraceFunction | None = sys.gettrace()
         self._hook = self._on_call if self._other is None else self._on_shared_call
         for frame, _ in thread_frames(sys._getframe(1)):
@@ -69,6 +74,7 @@ class Tracer:
         events = self._events[:] if intact else []
         self._events.clear()
         self._offers.clear()
+        self._handling.clear()
         return events
 
     def _on_shared_call(self, frame: FrameType, event: str, arg: object) -> Any:
@@ -94,32 +100,59 @@ class Tracer:
         return self._on_event
 
     def _note_exit(self, frame: FrameType, caller: FrameType) -> None:
-        code = frame.f_code  # its arguments: self, type, error, traceback
-        error = code.co_argcount == 4 and frame.f_locals.get(code.co_varnames[2])
+        arguments = _arguments(frame)  # self, type, error, traceback
+        error = len(arguments) == 4 and arguments[2]
         if isinstance(error, BaseException):
             # The line event of a `with` comes before the error counts as handled.
-            self._events.append(("handling", caller, error, caller.f_lineno))
+            self._note_handling(caller, error)
             if is_trusted(frame):
                 self._offers[frame] = error
                 self._events.append(("offered", frame, error, None))
 
+    def _note_handling(self, frame: FrameType, error: BaseException) -> None:
+        self._handling[frame] = error
+        self._events.append(("handling", frame, error, (frame.f_lineno, frame.f_lasti)))
+
+    def _note_going_on(self, frame: FrameType) -> None:
+        if frame in self._handling:
+            self._events.append(("went on", frame, self._handling.pop(frame), None))
+
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "line":
-            if (error := sys.exception()) is not None:
-                self._events.append(("handling", frame, error, frame.f_lineno))
+            if is_catching(frame):
+                return
+            error = sys.exception()
+            # `except*` puts a new group in place of the old, and goes nowhere.
+            if error is not self._handling.get(frame) and not _is_group(error):
+                self._note_going_on(frame)
+            if error is not None:
+                self._note_handling(frame, error)
         elif event == "exception":
             # Under a tracer, an await that completes shows as StopIteration.
             if arg[0] is not StopIteration and arg[0] is not StopAsyncIteration:
+                self._handling.pop(frame, None)
                 task = current_task() if in_trio_task() else None
                 self._events.append(("raised", frame, arg[1], (task, sys.exception())))
                 if not is_trusted(frame):
                     frame.f_trace_lines = True
-        elif (
-            frame in self._offers
-            and (arg is None or arg is False)
-            and frame.f_code.co_code[frame.f_lasti] in _RETURNS
-        ):
-            self._events.append(("declined", frame, self._offers[frame], None))
+        elif (frame in self._offers or frame in self._handling) and is_returning(frame):
+            self._note_going_on(frame)
+            if frame in self._offers and (arg is None or arg is False):
+                self._events.append(("declined", frame, self._offers[frame], None))
+
+
+def _is_group(error: BaseException | None) -> bool:
+    return isinstance(error, BaseExceptionGroup)
+
+
+def _arguments(frame: FrameType) -> list[object]:
+    """The positional arguments of a call that has just begun."""
+    code, values = frame.f_code, frame.f_locals
+    arguments = [values.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if code.co_flags & inspect.CO_VARARGS:
+        rest = values.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        arguments += rest if isinstance(rest, tuple) else ()
+    return arguments
 
 
 def _both(ours: TraceFunction, other: TraceFunction | None) -> TraceFunction:

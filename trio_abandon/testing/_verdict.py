@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ._clock import exceeds
 from ._places import Stack, error_stack, most_telling, render
 from ._report import CancellationBug
 from ._run import Run
@@ -50,7 +51,7 @@ def judge(run: Run, max_delay: float, thread_wait: float) -> Finding | None:
     if run.error is not None:
         suspects = [*cancelled, error_stack(run.error)]
         return Finding("failed", "the scenario failed", suspects, [])
-    if block.delay > max_delay:
+    if exceeds(block.delay, max_delay):
         summary = (
             f"the block exited {block.delay:g} s after it was cancelled,"
             f" and max_delay is {max_delay:g} s"

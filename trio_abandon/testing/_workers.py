@@ -17,6 +17,7 @@ from .._cancel._latch import Latch
 from ..to_thread import _registry
 from ..to_thread._call import Call
 from ..to_thread._operation import Operation
+from ._executors import EXECUTOR, has_work_coming, is_idle_executor
 from ._places import Stack, thread_frames, thread_stack
 from ._stuck import waiters
 
@@ -27,12 +28,15 @@ _SWEEPER = f"{__package__}._sweep"
 
 
 class Workers:
-    """The threads that began after its creation. Use it on the Trio thread."""
+    """The threads that began work after its creation. Use it on the Trio thread."""
 
     def __init__(self, tasks: Collection[Task]) -> None:
         self._tasks = tasks
         self._known_calls = set(_registry.snapshot())
-        self._known_threads = set(threading.enumerate())
+        # An executor outlives a run, and its threads then work for the next.
+        self._known_threads = {
+            thread for thread in threading.enumerate() if not is_idle_executor(thread)
+        }
         self._old_waiters = set(waiters())
         self._calls: list[Call] = []
         self._ending = False
@@ -59,6 +63,11 @@ class Workers:
     def busy(self) -> Iterator[tuple[Hashable, float]]:
         """Identify each thread that may yet wake a task, and say how soon at most."""
         # Look at the stuck ones last. One that is released in between is then busy.
+        coming = [
+            thread
+            for thread in threading.enumerate()
+            if thread not in self._known_threads and has_work_coming(thread)
+        ]
         calls, threads = self._live_calls(), self._other_threads()
         stuck = [
             each for key, each in waiters().items() if key not in self._old_waiters
@@ -75,6 +84,7 @@ class Workers:
                 yield Latch, math.inf
         held = {waiter.thread for waiter in stuck if waiter.call is None}
         yield from ((each, math.inf) for each in threads if each.ident not in held)
+        yield from ((each, math.inf) for each in coming if each not in threads)
         held -= {thread.ident for thread in threads}
         if self._count_trio_workers(calls) > len(held):
             yield from ((each, math.inf) for each in self._identify_trio_workers())
@@ -132,7 +142,7 @@ class Workers:
             modules = [module for module in modules if module != "threading"]
             if (modules and modules[0].startswith("trio.")) or _SWEEPER in modules:
                 self._known_threads.add(thread)
-            elif modules != ["concurrent.futures.thread"]:
+            elif modules != [EXECUTOR]:
                 working.append(thread)
         return working
 
