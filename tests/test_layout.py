@@ -59,7 +59,8 @@ def test_one_module_uses_a_private_part_of_trio():
 
 def test_importing_has_no_side_effects():
     done = run_script("""
-        import atexit, concurrent.futures, logging, os, signal, sys, threading, trio
+        import atexit, concurrent.futures, logging, os, signal, sys, threading
+        import trio.testing
 
         def forbidden(*args, **kwargs):
             sys.exit("a side effect at import")
