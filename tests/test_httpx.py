@@ -116,6 +116,7 @@ async def test_any_other_status_is_an_answer(autojump_clock, status):
         ([(9, 200), (1, 503)], (200, "attempt 0")),
         ([(1, httpx.ConnectError("no")), (1, 503)], (503, "attempt 1")),
         ([(1, httpx.ReadTimeout("no")), (1, 200)], (200, "attempt 1")),
+        ([(1, httpx.ProxyError("no")), (1, 200)], (200, "attempt 1")),
     ],
 )
 async def test_the_winner_or_else_the_last_response(autojump_clock, steps, answer):
@@ -274,7 +275,14 @@ async def test_attempts_get_their_own_request_with_the_callers_extensions(
 
 @pytest.mark.parametrize(
     ("event", "waits"),
-    [("proxy.start_tls.started", 1), ("http11.receive_response_headers.started", 0)],
+    [
+        ("proxy.start_tls.started", 1),
+        ("socks.setup_socks5_connection.started", 1),
+        ("http2.send_request_headers.started", 1),
+        ("http2.receive_remote_settings.started", 1),
+        ("http2.receive_response_headers.started", 0),
+        ("http11.receive_response_headers.started", 0),
+    ],
 )
 async def test_only_a_fragile_step_delays_a_cancellation(autojump_clock, event, waits):
     async def stuck(request):

@@ -272,6 +272,25 @@ async def test_a_queue_that_runs_out_of_time_to_leave_loses_no_slot(
                     mock_clock.jump(2)  # as when a great many leave at once
 
 
+async def test_a_flow_of_cancellations_cannot_keep_a_response_from_closing(connect):
+    turns = iter(range(300))
+
+    async def come_and_go(client, patience):
+        for _ in turns:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(client.post, "/")
+                await ticks(patience)
+                nursery.cancel_scope.cancel()
+
+    async with serve(endless) as server, connect(server, 1) as client:
+        async with trio.open_nursery() as nursery:
+            async with client.stream("GET", "/"):
+                for patience in range(2, 12):
+                    nursery.start_soon(come_and_go, client, patience)
+                await ticks(40)
+            assert list(turns)  # which also ends the flow
+
+
 async def test_a_queued_request_leaves_without_waiting_for_a_slot(connect):
     async with serve(endless) as server, connect(server, 1) as client:
         async with client.stream("GET", "/"), trio.open_nursery() as nursery:

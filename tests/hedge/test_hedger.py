@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from trio_abandon import CancelToken, Hedger, Rejected, ScopeFailed, TokenCancelled
+from trio_abandon._hedge._estimate import DelayEstimate
 
 from ..benchmarks.bench_hedging import percentile, tail
 from ..helpers import fail, logged, succeed
@@ -59,6 +60,15 @@ async def test_a_refused_call_hedges_once_others_have_earned_it(autojump_clock):
         await trio.sleep(2.5)
         await train(hedger, 0, calls=3)
     assert (script.starts, script.now) == ([0, 4], 5)
+
+
+async def test_a_refused_call_asks_again_when_its_attempt_fails(autojump_clock):
+    script, hedger = Script(), Hedger(budget=0.25, burst=0, delay=1)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(hedger.run, script(3, OSError()), script(1))
+        await trio.sleep(2.5)
+        await train(hedger, 0, calls=3)
+    assert script.starts == [0, 3]
 
 
 async def test_good_times_save_up_only_the_burst(autojump_clock):
@@ -185,16 +195,24 @@ async def test_cancelled_losers_keep_the_estimate_from_drifting_low(autojump_clo
     assert 78 < hedger.statistics().delay < 90
 
 
+async def slow_to_stop():
+    try:
+        await trio.sleep(10)
+    finally:
+        with trio.CancelScope(shield=True):
+            await trio.sleep(50)
+
+
+async def test_a_losers_cleanup_is_not_counted_as_latency(autojump_clock):
+    hedger = Hedger()
+    await train(hedger, 1)
+    for _ in range(5):
+        await hedger.run(slow_to_stop, succeed)
+    assert hedger.statistics().delay < 1.1
+
+
 async def test_early_failures_and_cancellations_teach_nothing(autojump_clock):
     hedger = Hedger(budget=1)
-
-    async def slow_to_stop():
-        try:
-            await trio.sleep(10)
-        finally:
-            with trio.CancelScope(shield=True):
-                await trio.sleep(50)
-
     await train(hedger, 10)
     for _ in range(150):
         with trio.move_on_after(1):
@@ -261,6 +279,16 @@ async def test_memory_is_bounded(autojump_clock):
         assert await held_after(900) < full + 150
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("share", [0, 1e-6])
+def test_the_smallest_budget_still_forgets_old_samples(share):
+    estimate = DelayEstimate(share)
+    for seconds in [5] + [1] * 9_999:
+        estimate.add(seconds)
+    assert estimate.seconds == approx(5.05)
+    estimate.add(1)
+    assert estimate.seconds == approx(1.01)
 
 
 def test_untuned_it_comes_close_to_the_best_fixed_delay():

@@ -98,6 +98,18 @@ async def test_a_cancelled_waiter_spends_nothing(autojump_clock, patience):
     assert trio.current_time() == max(2, patience)
 
 
+async def test_a_cancelled_waiter_gives_up_its_room_in_the_queue(autojump_clock):
+    limiter = RateLimiter(1, max_wait=2)
+    await limiter.acquire()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(limiter.acquire)
+        await trio.testing.wait_all_tasks_blocked()
+        with trio.move_on_after(0.25):
+            await limiter.acquire()
+        await limiter.acquire()
+    assert trio.current_time() == 2
+
+
 async def test_a_cancellation_during_the_checkpoint_spends_nothing(autojump_clock):
     seen = set()
     for _ in range(40):
