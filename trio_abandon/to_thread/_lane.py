@@ -85,7 +85,7 @@ class Lane:
         self._on_abandon = on_abandon
         self._hooks = NO_HOOKS if on_abandon is None else Hooks(self._free_worker)
         self._hook_lock = threading.Lock()
-        self._hook_owed = False
+        self._hook_owed = False  # even if it has begun: the close waits for its end
 
     def check_open(self) -> None:
         if self.closed.get() is not None:
@@ -219,7 +219,7 @@ class Lane:
                 operation.task = current_task()
                 await operation.ready.wait()
         except BaseException as exc:
-            self._hook_owed = self._on_abandon is not None
+            self._hook_owed = self._hooks is not NO_HOOKS
             self._leave(exc)
             raise
         self._token.cancel("closed")
@@ -232,7 +232,7 @@ class Lane:
         return first
 
     def _close_and_leave(self, why: BaseException | str) -> None:
-        self._hook_owed = self._on_abandon is not None
+        self._hook_owed = self._hooks is not NO_HOOKS
         self._begin_close()
         self._leave(why)
 

@@ -11,6 +11,7 @@ import trio
 from tests.helpers import PATIENCE, logged
 from trio_abandon import dump, to_thread
 from trio_abandon.to_thread import _operation
+from trio_abandon.to_thread._lane import Lane
 
 from .tools import Steered, cancel_when_blocked, run_until_ctrl_c, until
 
@@ -205,10 +206,21 @@ async def test_close_on_abandon(kind):
 
 @hooked_kinds
 @pytest.mark.parametrize("in_flight", [True, False])
-async def test_on_abandon_runs_once_and_ends_before_the_close(kind, in_flight):
+async def test_on_abandon_runs_once_and_ends_before_the_close(
+    kind, in_flight, monkeypatch
+):
     file, seen, may_end = Steered(), [], threading.Event()
+    began, abort = threading.Event(), Lane.abort
+
+    def abort_once_the_hook_runs(lane, why):  # the rarer of the two orders
+        if in_flight:
+            assert began.wait(PATIENCE)
+        abort(lane, why)
+
+    monkeypatch.setattr(Lane, "abort", abort_once_the_hook_runs)
 
     def hook():
+        began.set()
         file.give(ENDS[kind])
         may_end.wait(PATIENCE)
         seen.append((threading.current_thread(), list(file.closed_on)))
