@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import TypeVar, cast
 
+from trio.lowlevel import enable_ki_protection
+
 from .._cancel._token import CancelToken
 from .._checks import check_number
 from .._scope._open_scope import open_scope
@@ -15,6 +17,7 @@ from ._pacer import Pacer
 T = TypeVar("T")
 
 
+@enable_ki_protection
 async def hedge(
     *async_fns: Callable[[], Awaitable[T]],
     delay: float,
