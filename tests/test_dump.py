@@ -8,6 +8,8 @@ from trio.testing import wait_all_tasks_blocked
 
 from trio_abandon import dump, open_scope, to_thread
 
+from .helpers import PATIENCE
+
 KEYS = ["kind", "name", "state", "deadline", "reason", "stack", "children"]
 
 
@@ -194,3 +196,36 @@ def test_it_works_at_every_line_of_a_run_from_start_to_end():
         sys.settrace(earlier)
     assert errors == []
     assert max(dumps) - min(dumps) >= 3  # the task, its scope and the subtask
+
+
+def test_the_top_holds_the_main_and_system_tasks_without_trios_own():
+    async def main():
+        trio.lowlevel.spawn_system_task(leaf, name="system")
+        return [node.name for node in dump().children if node.kind == "task"]
+
+    assert trio.run(main) == ["system", f"{__name__}.{main.__qualname__}"]
+
+
+async def test_a_stopped_scope_shows_its_reason():
+    async with open_scope(name="stopped") as scope:
+        scope.cancel("user left")
+        node, text = find("scope", "stopped"), str(dump())
+    assert (node["state"], node["reason"]) == ("cancelled", "user left")
+    assert "scope 'stopped': cancelled, reason 'user left'" in text
+
+
+async def test_an_abandoned_call_shows_its_stuck_hook_and_no_deadline(blocker):
+    def work():
+        trio.from_thread.run_sync(scope.cancel)
+        blocker.started.wait()
+
+    with trio.move_on_after(1000) as scope:
+        await to_thread.run_sync(work, on_abandon=blocker, thread_name="query")
+    with trio.fail_after(PATIENCE):
+        await blocker.wait_blocked()
+    thread = find("thread", "query")
+    blocker.released.set()
+    await to_thread.wait_abandoned_done()
+    assert (thread["state"], thread["deadline"]) == ("abandoned", None)
+    functions = [frame["function"] for frame in thread["stack"]]
+    assert functions[0] == "_bootstrap"  # outermost first

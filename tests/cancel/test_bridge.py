@@ -1,4 +1,6 @@
+import sys
 import threading
+from functools import partial
 
 import pytest
 import trio
@@ -200,3 +202,61 @@ async def test_fail_on_cancel_does_not_pass_over_its_deadline(autojump_clock):
     with pytest.raises(trio.TooSlowError), CancelToken().fail_on_cancel() as scope:
         scope.relative_deadline = 1
         await trio.sleep_forever()
+
+
+def test_grace_that_began_before_the_run_ends_still_expires():
+    token, ended = CancelToken(), []
+
+    async def background():
+        with trio.CancelScope(shield=True), token.move_on_cancel(grace=5):
+            await trio.sleep(100)
+        ended.append(trio.current_time())
+
+    async def main():
+        trio.lowlevel.spawn_system_task(background)
+        await wait_all_tasks_blocked()
+        token.cancel()
+
+    trio.run(main, clock=MockClock(autojump_threshold=0))
+    assert ended == [5]
+
+
+def test_grace_ignores_the_clock_of_another_run():
+    token = CancelToken()
+
+    async def cancel():
+        await trio.sleep(10_000)
+        token.cancel()
+
+    async def wait():
+        with token.move_on_cancel(grace=1000):
+            await trio.sleep_forever()
+        return trio.current_time()
+
+    trio.run(cancel, clock=MockClock(autojump_threshold=0))
+    assert 900 < trio.run(wait, clock=MockClock(autojump_threshold=0)) <= 1000
+
+
+@pytest.mark.parametrize("outer", [trio.CancelScope, partial(trio.move_on_after, 0)])
+async def test_what_is_left_of_a_group_is_not_chained_to_the_whole(outer):
+    token = cancelled()
+    with outer(), pytest.RaisesGroup(OSError) as caught, token.move_on_cancel():
+        raise ExceptionGroup("", [TokenCancelled(token), OSError()])
+    assert caught.value.__context__ is None
+
+
+async def test_ctrl_c_cannot_land_inside_the_edges_of_a_block():
+    protected = set()
+
+    def look(frame, event, arg):
+        if frame.f_globals["__name__"].startswith("trio_abandon"):
+            protected.add(trio.lowlevel.currently_ki_protected())
+
+    block, earlier = CancelToken().move_on_cancel(), sys.gettrace()
+    sys.settrace(look)
+    try:
+        with block:
+            pass
+    finally:
+        sys.settrace(earlier)
+    assert protected == {True}

@@ -1,6 +1,7 @@
 """Tokens under real signals."""
 
 import itertools
+import queue
 import random
 import signal
 import sys
@@ -171,3 +172,32 @@ def test_one_block_cannot_be_open_twice():
     with block, pytest.raises(RuntimeError, match="already open"), block:
         pass
     assert signal.getsignal(signal.SIGTERM) is before
+
+
+def test_overlapping_blocks_on_different_signals_restore_their_own():
+    numbers = [signal.SIGUSR1, signal.SIGUSR2]
+    before = [*map(signal.getsignal, numbers)]
+    first, second = (cancel_on_signals(CancelToken(), each) for each in numbers)
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert signal.getsignal(signal.SIGUSR1) is before[0]
+    assert [*map(signal.getsignal, numbers)] == before
+
+
+def test_a_harmless_default_action_leaves_the_handler_in_place():
+    with handling(signal.SIGURG, signal.SIG_DFL):
+        with cancel_on_signals(CancelToken(), signal.SIGURG):
+            handler = signal.getsignal(signal.SIGURG)
+            signal.raise_signal(signal.SIGURG)
+            signal.raise_signal(signal.SIGURG)
+            assert signal.getsignal(signal.SIGURG) is handler
+
+
+def test_a_handler_with_star_args_cancels_a_future_through_another_thread():
+    token, future, threads = CancelToken(), Future(), queue.SimpleQueue()
+    future.add_done_callback(lambda _: threads.put(threading.current_thread()))
+    token.cancel_future(future)
+    with handling(signal.SIGUSR1, lambda *_: token.cancel()):
+        signal.raise_signal(signal.SIGUSR1)
+    assert threads.get(timeout=PATIENCE) is not threading.main_thread()

@@ -130,3 +130,14 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error, match=match):
             call()
+
+
+async def test_the_token_is_cancelled_even_if_ctrl_c_ends_its_watcher(monkeypatch):
+    async def ctrl_c():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(trio, "sleep_forever", ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        async with open_token() as token:
+            await trio.Event().wait()
+    assert token.reason == "block exited"

@@ -1,6 +1,7 @@
 import copy
 import enum
 import gc
+import itertools
 import sys
 import threading
 import weakref
@@ -228,3 +229,71 @@ def test_bad_arguments():
         with pytest.raises(error, match=match):
             call()
     assert not token.cancelled
+
+
+def test_the_token_lets_go_of_a_callback_that_has_run():
+    token, callback = CancelToken(), partial(int)
+    token.on_cancel(callback)
+    ref = weakref.ref(callback)
+    del callback
+    token.cancel()
+    gc.collect()
+    assert ref() is None
+
+
+async def test_a_wait_that_gave_up_leaves_no_listener(autojump_clock):
+    token = CancelToken()
+    assert not token.wait_cancelled_sync(0)
+    with trio.move_on_after(1):
+        await token.wait_cancelled()
+    assert not token._state._listeners
+
+
+def test_parents_let_go_of_a_cancelled_child_that_is_still_held():
+    first, second = CancelToken(), CancelToken()
+    child = CancelToken(first, second)
+    first.cancel()
+    assert child.cancelled
+    assert not second._state._listeners
+
+
+def test_a_token_stays_linked_when_one_of_its_users_leaves():
+    root, calls = CancelToken(), []
+    held, dropped = CancelToken(root), CancelToken(root)
+    dropped.on_cancel(partial(calls.append, "stays"))
+    leaves = dropped.on_cancel(partial(calls.append, "leaves"))
+    child = CancelToken(held, dropped)
+    del dropped
+    gc.collect()
+    leaves.dispose()
+    child.cancel()
+    root.cancel()
+    assert held.cancelled
+    assert calls == ["stays"]
+
+
+async def test_ctrl_c_during_cancel_never_strands_a_listener():
+    def ctrl_c(frame, event, arg):
+        if not trio.lowlevel.currently_ki_protected() and next(calls) == point:
+            raise KeyboardInterrupt
+
+    earlier = sys.gettrace()
+    for point in itertools.count():  # noqa: B007 (ctrl_c reads it)
+        token, calls = CancelToken(), itertools.count()
+        with token.move_on_cancel() as scope:
+            sys.settrace(ctrl_c)
+            try:
+                token.cancel()
+                break
+            except KeyboardInterrupt:
+                assert scope.cancel_called == token.cancelled
+            finally:
+                sys.settrace(earlier)
+    assert point > 0
+
+
+def test_a_cancel_from_a_thread_reaches_a_future_before_it_returns():
+    token = CancelToken()
+    future = token.cancel_future(Future())
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lambda: token.cancel() and future.cancelled()).result()

@@ -4,12 +4,14 @@ import gc
 import random
 import signal
 import sys
+from functools import partial
 
 import pytest
 import trio
 
 from trio_abandon import (
     Joiner,
+    Scope,
     SubtaskState,
     gather,
     map_concurrently,
@@ -17,7 +19,7 @@ from trio_abandon import (
     race,
 )
 
-from ..helpers import posix_only, run_script
+from ..helpers import fail, posix_only, run_script, succeed
 
 pytestmark = posix_only
 
@@ -113,3 +115,40 @@ def test_ctrl_c_at_a_random_moment_leaves_no_subtask_unsettled(monkeypatch):
         signal.signal(signal.SIGINT, earlier_int)
     gc.collect()
     assert [each.exc_value for each in unraisable] == []
+
+
+async def test_a_discard_is_open_to_ctrl_c_and_a_failures_bookkeeping_is_not():
+    class Probe(Joiner):
+        def on_complete(self, subtask):
+            protected[subtask.state] = trio.lowlevel.currently_ki_protected()
+            return False
+
+    def discard(value):
+        protected["discard"] = trio.lowlevel.currently_ki_protected()
+
+    protected = {}
+    async with open_scope(Probe(), discard=discard) as scope:
+        await scope.fork(fail, OSError()).wait_done()
+        await scope.fork(succeed).wait_done()
+        scope.cancel()
+    assert protected == {
+        SubtaskState.FAILED: True,
+        SubtaskState.SUCCEEDED: True,
+        "discard": False,
+    }
+
+
+@pytest.mark.parametrize(
+    "shortcut", [gather, race, partial(map_concurrently, items=[1], limit=1)]
+)
+async def test_ctrl_c_cannot_land_between_a_shortcuts_block_and_its_return(
+    shortcut, monkeypatch
+):
+    def result(scope):
+        protected.append(trio.lowlevel.currently_ki_protected())
+        return []
+
+    protected = []
+    monkeypatch.setattr(Scope, "result", result)
+    await shortcut(succeed)
+    assert protected == [True]

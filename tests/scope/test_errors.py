@@ -242,3 +242,27 @@ async def test_an_error_that_is_false_is_still_raised_or_logged(autojump_clock, 
         await scope.fork(trio.sleep, 1).wait_done()
         scope.cancel()
     assert [type(record.exc_info[1]) for record in caplog.records] == [Problems] * 2
+
+
+async def test_an_error_that_two_subtasks_share_names_both(autojump_clock):
+    error = OSError()
+    with pytest.raises(ScopeFailed) as caught:
+        async with open_scope(Joiner.any_successful()) as scope:
+            scope.fork(fail, error, 1, name="a")
+            scope.fork(fail, error, 2, name="b")
+    assert caught.value.exceptions == (error,)
+    assert error.__notes__ == ["raised in subtask 'a'", "raised in subtask 'b'"]
+
+
+async def test_a_losers_cancelled_group_does_not_wrap_scope_failed(autojump_clock):
+    async def loser():
+        try:
+            await trio.sleep_forever()
+        except trio.Cancelled as cancelled:
+            outer.cancel()
+            raise BaseExceptionGroup("", [cancelled]) from None
+
+    with trio.CancelScope() as outer, pytest.raises(ScopeFailed):
+        async with open_scope() as scope:
+            scope.fork(loser)
+            scope.fork(fail, OSError(), 1)

@@ -92,3 +92,12 @@ async def test_success_leaves_no_cyclic_garbage(use):
         assert gc.collect() < 100
     finally:
         gc.enable()
+
+
+async def test_a_token_that_lives_on_keeps_no_scope_that_has_exited():
+    token = CancelToken()
+    async with open_scope(token=token) as scope:
+        ref = weakref.ref(scope)
+    del scope
+    gc.collect()
+    assert ref() is None

@@ -354,3 +354,36 @@ async def test_a_worker_thread_may_look_at_the_reason():
 def test_a_timeout_too_large_for_a_float_is_refused():
     with pytest.raises(ValueError, match="timeout is too large"):
         open_scope(timeout=10**400)
+
+
+@pytest.mark.parametrize(
+    "noticed",
+    [
+        lambda scope: scope.timed_out,
+        lambda scope: scope.reason == "timeout",
+        lambda scope: scope.fork(succeed).state is SubtaskState.CANCELLED,
+    ],
+)
+async def test_a_passed_deadline_shows_before_any_checkpoint(noticed, mock_clock):
+    async with open_scope(Joiner.await_all(), timeout=1) as scope:
+        mock_clock.jump(2)
+        assert noticed(scope)
+
+
+async def test_a_call_that_stops_the_scope_is_not_started_or_shown_to_the_joiner():
+    def stop_then_call():
+        scope.cancel()
+        return succeed()
+
+    async with open_scope(Joiner.await_all()) as scope:
+        subtask = scope.fork(stop_then_call)
+        assert subtask.state is SubtaskState.CANCELLED
+    assert scope.result() == []
+
+
+async def test_a_fork_from_discard_after_the_stop_is_turned_away():
+    late = []
+    async with open_scope(discard=lambda _: late.append(scope.fork(succeed))) as scope:
+        await scope.fork(succeed).wait_done()
+        scope.cancel()
+    assert [each.state for each in late] == [SubtaskState.CANCELLED]

@@ -1,10 +1,11 @@
 import itertools
+import sys
 from functools import partial
 from operator import methodcaller
 
 import pytest
 import trio
-from trio.testing import assert_checkpoints
+from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
 from trio_abandon import (
     CancelToken,
@@ -287,3 +288,60 @@ async def test_a_bad_first_item_under_a_built_in_callable_is_no_bad_argument():
     async with as_completed(methodcaller("acquire"), items, limit=1) as done:
         errors = [type(subtask.exception()) async for subtask in done]
     assert errors == [AttributeError, type(None)]
+
+
+async def test_a_wrong_call_after_the_first_belongs_to_its_item():
+    def call(item):
+        return succeed() if item else "no coroutine"
+
+    async with as_completed(call, [1, 0, 1], limit=1) as done:
+        errors = [type(subtask.exception()) async for subtask in done]
+    assert errors == [type(None), TypeError, type(None)]
+
+
+async def test_an_item_pulled_as_the_scope_stops_is_never_started():
+    token, calls = CancelToken(), []
+
+    def items():
+        token.cancel()
+        yield 1
+
+    with pytest.raises(TokenCancelled):
+        await map_concurrently(calls.append, items(), limit=1, token=token)
+    assert calls == []
+
+
+async def test_an_exit_from_accept_still_discards():
+    discarded = []
+    with pytest.RaisesGroup(SystemExit):
+        await race(partial(succeed, 1), accept=sys.exit, discard=discarded.append)
+    assert discarded == [1]
+
+
+async def test_every_read_is_a_checkpoint():
+    async with as_completed(succeed, [1], limit=2) as done:
+        await wait_all_tasks_blocked()
+        for expected in [True, False]:
+            with assert_checkpoints():
+                assert bool(await anext(done, None)) is expected
+
+
+async def test_a_reader_wakes_when_the_input_ends_late(autojump_clock):
+    async def items():
+        yield 1
+        await trio.sleep(5)
+
+    async with as_completed(after, items(), limit=2, timeout=60) as done:
+        assert [subtask.result() async for subtask in done] == [1]
+    assert trio.current_time() == 5
+
+
+async def test_a_reader_in_another_task_wakes_when_the_block_exits(autojump_clock):
+    async def read():
+        with trio.fail_after(60), pytest.raises(trio.ClosedResourceError):
+            await anext(done)
+
+    async with trio.open_nursery() as nursery:
+        async with as_completed(after, [100], limit=1) as done:
+            nursery.start_soon(read)
+            await wait_all_tasks_blocked()
