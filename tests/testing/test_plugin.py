@@ -51,6 +51,24 @@ def test_with_pytest_trio(pytester):
     )
 
 
+def test_a_call_that_an_earlier_test_abandoned_is_not_blamed(pytester):
+    source = """
+        from trio_abandon import to_thread
+        from trio_abandon.testing import StuckCall
+
+        stuck = StuckCall()
+
+        async def test_earlier():
+            future = to_thread.submit(stuck)
+            await stuck.wait_started()
+            assert future.cancel()
+
+        def test_later(no_abandoned_threads):
+            pass
+    """
+    run(pytester, source, "-o", "trio_mode=true").assert_outcomes(passed=2)
+
+
 def test_without_pytest_trio(pytester):
     pytester.makeconftest("import sys; assert 'pytest_trio' not in sys.modules")
     source = """

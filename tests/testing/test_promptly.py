@@ -90,6 +90,16 @@ async def test_the_clock_does_not_jump_past_a_thread(autojump_clock):
     assert (trio.current_time(), autojump_clock.autojump_threshold) == (0, 0)
 
 
+async def test_a_call_that_only_ends_when_released_fails(stuck_call, autojump_clock):
+    """The clock stands still, so it seems to have exited just in time."""
+
+    async def call():
+        await trio.to_thread.run_sync(stuck_call)
+
+    with pytest.raises(AssertionError, match=r"still running 0\.2 s after"):
+        await assert_cancels_promptly(call, within=0.2)
+
+
 async def test_an_outer_cancellation_releases_the_stuck_call(stuck_call):
     with trio.move_on_after(0.2) as scope:
         await assert_cancels_promptly(trio.to_thread.run_sync, stuck_call, within=600)

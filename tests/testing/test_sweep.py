@@ -6,11 +6,12 @@ import math
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import trio
 
-from trio_abandon.testing import CancellationBug, _run, sweep_cancellation
+from trio_abandon.testing import CancellationBug, _clock, _run, sweep_cancellation
 
 from ..helpers import PATIENCE, posix_only, run_script
 
@@ -236,6 +237,13 @@ def test_the_seed_decides_the_order():
     assert len({str(orders(seed)[0]) for seed in range(-2, 3)}) == 5
 
 
+def test_system_tasks_do_not_change_the_order():
+    def noise():
+        trio.lowlevel.spawn_system_task(trio.lowlevel.checkpoint)
+
+    assert orders(at_each_step=noise)[0] == orders()[0]
+
+
 @pytest.mark.parametrize("switch", [False, True])
 def test_trios_switch_is_left_as_it_was(switch, monkeypatch):
     scheduler = trio._core._run
@@ -437,8 +445,9 @@ def test_a_pytest_failure_with_no_cancellation_names_its_seed():
         await sleeps(trial)
         pytest.fail("wrong")
 
-    bug = bug_in(scenario, seed=7)
-    assert (bug.kind, bug.replay) == ("fails uncancelled", {"seed": 7})
+    bug = bug_in(scenario, seed=7, thread_wait=2)
+    assert bug.kind == "fails uncancelled"
+    assert str(bug).endswith("sweep_cancellation(scenario, seed=7, thread_wait=2)")
 
 
 @pytest.mark.parametrize("start", [0, 3.3])
@@ -451,6 +460,40 @@ def test_an_exit_at_max_delay_is_in_time(start):
     assert sweep_cancellation(scenario).points == 3
     bug = bug_in(scenario, max_delay=4.999)
     assert (bug.kind, bug.replay["max_delay"]) == ("late exit", 4.999)
+
+
+def test_with_no_deadline_a_thread_gets_several_times_thread_wait(monkeypatch):
+    now = 0
+    monkeypatch.setattr(_clock, "time", SimpleNamespace(monotonic=lambda: now))
+    statistics = SimpleNamespace(
+        seconds_to_next_deadline=math.inf, run_sync_soon_queue_size=0
+    )
+    monkeypatch.setattr(_clock, "current_statistics", lambda: statistics)
+
+    for busy, patience in ([], 2), ([("thread", math.inf)], 10):
+        clock, verdicts = _clock.PatientClock(2, busy.copy), []
+        for seconds in 0, patience, patience + 1:
+            now = seconds
+            verdicts.append(clock.on_idle(clock.mock.autojump_threshold))
+        assert verdicts == [False, False, True]
+
+
+def test_time_in_a_debugger_does_not_count(monkeypatch):
+    looks = threading.Semaphore(0)
+
+    def look(frame):
+        looks.release()
+        return [(paused, 1)]
+
+    async def scenario(trial):
+        with trial.cancellable():
+            for _ in range(3):  # one step, that lasts for several of the sweep's looks
+                assert looks.acquire(timeout=PATIENCE)
+
+    paused = SimpleNamespace(f_globals={"__name__": "pdb"})
+    monkeypatch.setattr(_run, "MAX_FREEZE", 0.01)
+    monkeypatch.setattr(_run, "thread_frames", look)
+    assert sweep_cancellation(scenario).points == 1
 
 
 def test_a_loop_that_waits_in_real_time_is_endless_too():

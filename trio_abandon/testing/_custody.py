@@ -28,7 +28,7 @@ def _ours(error: BaseException, seen: tuple[int, ...] = ()) -> Iterator[trio.Can
     if isinstance(error, BaseExceptionGroup):
         for member in error.exceptions:
             yield from _ours(member, seen)
-    elif isinstance(error, trio.Cancelled):
+    elif type(error) is trio.Cancelled:  # much faster than `isinstance`, for this one
         if error.reason == REASON:
             yield error
     elif error.__cause__ is not None and id(error) not in seen:
@@ -43,9 +43,8 @@ class _Journey:
         #: The frames that it came to, and the lines that each ran while handling it.
         self.lines: dict[FrameType, list[int]] = {}
         self.task: object = None
-        self.in_trusted_frame = False
         self.in_trusted_exit = False
-        #: An `ExitStack` drops one error for the next, and is not to blame.
+        #: Trio may keep it, and an `ExitStack` that drops one error for the next.
         self.in_plumbing = False
         self.replaced = False
         #: The last handler that had it, and that handler's frame.
@@ -56,19 +55,18 @@ class _Journey:
         #: The handler that raised another error from it.
         self.wrapped_at: Stack = []
 
-    def follow(self, event: Event) -> None:
+    def follow(self, event: Event, plumbing: bool) -> None:
         kind, frame, error, detail = event
         if kind == "raised":
             if error.__cause__ is self.carrier and self.lines.get(frame):
                 self.wrapped_at = self.wrapped_at or self._clause_in(frame, 0)
             self.carrier, self.task = error, detail[0]
             self.lines.setdefault(frame, [])
-            self.in_trusted_frame = is_trusted(frame)
-            self.in_plumbing = self.in_trusted_frame or is_plumbing(frame)
+            self.in_plumbing = plumbing
             self.in_trusted_exit = self.replaced = self.replacement_is_inside = False
         elif kind != "handling":
             self.in_trusted_exit = kind == "offered"
-        elif frame in self.lines and not is_plumbing(frame):
+        elif frame in self.lines and not plumbing:
             # An error that came in between has been dealt with, unless it shows again.
             self.replaced = self.replacement_is_inside = self.in_plumbing = False
             self.lines[frame].append(detail[0])
@@ -89,12 +87,7 @@ class _Journey:
             self.replaced &= not self.replacement_is_inside
 
     def is_swallowed(self) -> bool:
-        return not (
-            self.in_trusted_frame
-            or self.in_trusted_exit
-            or self.in_plumbing
-            or self.replaced
-        )
+        return not (self.in_trusted_exit or self.in_plumbing or self.replaced)
 
     def handler(self) -> Stack:
         """The ``except`` or ``with`` line at which it stopped."""
@@ -172,6 +165,7 @@ def _follow_all(events: list[Event]) -> list[_Journey]:
     # For each error, those that it was raised on top of. `__context__` cannot tell:
     # neither a nursery nor `athrow` sets it.
     replaces: dict[int, set[_Journey]] = {}
+    carried: dict[int, list[_Journey]] = {}
     groups: dict[int, BaseException] = {}
     for event in events:
         kind, frame, error, detail = event
@@ -191,11 +185,16 @@ def _follow_all(events: list[Event]) -> list[_Journey]:
         if kind == "raised":
             # An error that is taken out of a group and raised stands for the group.
             if (group := groups.pop(id(error), None)) is not None:
-                for each in _ours(group):
-                    journeys[id(each)].replaced |= journeys[id(each)].carrier is group
-            groups |= dict.fromkeys(map(id, _members(error)), error)
-        for cancelled in _ours(error):
-            if id(cancelled) not in journeys:
-                journeys[id(cancelled)] = _Journey(cancelled)
-            journeys[id(cancelled)].follow(event)
+                for journey in carried[id(group)]:
+                    journey.replaced |= journey.carrier is group
+            if isinstance(error, BaseExceptionGroup):
+                groups |= dict.fromkeys(map(id, _members(error)), error)
+        if id(error) not in carried:
+            for cancelled in (ours := list(_ours(error))):
+                if id(cancelled) not in journeys:
+                    journeys[id(cancelled)] = _Journey(cancelled)
+            carried[id(error)] = [journeys[id(cancelled)] for cancelled in ours]
+        plumbing = is_plumbing(frame)
+        for journey in carried[id(error)]:
+            journey.follow(event, plumbing)
     return list(journeys.values())

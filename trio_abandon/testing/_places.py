@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import chain, groupby
 from pathlib import Path
 from types import FrameType
@@ -37,11 +38,16 @@ def is_trusted(frame: FrameType) -> bool:
 
 
 def is_plumbing(frame: FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return _is_plumbing(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
+
+
+@lru_cache(maxsize=1024)
+def _is_plumbing(module: str, filename: str) -> bool:
+    package = module.partition(".")[0]
     if package in sys.stdlib_module_names:
         # A user's module may be called `queue` or `code` too.
         stdlib = os.path.dirname(traceback.__file__)
-        return frame.f_code.co_filename.startswith((stdlib, "<frozen "))
+        return filename.startswith((stdlib, "<frozen "))
     return package in ("trio", "trio_abandon", "outcome")
 
 

@@ -15,7 +15,7 @@ import trio
 from trio.lowlevel import current_task, in_trio_task
 
 from ._bytecode import is_catching, is_returning
-from ._places import is_trusted, thread_frames
+from ._places import is_plumbing, is_trusted, thread_frames
 
 TraceFunction: TypeAlias = Callable[[FrameType, Any, Any], Any]
 
@@ -96,7 +96,7 @@ class Tracer:
             self._note_exit(frame, caller)
         elif not code.co_flags & _SUSPENDS or id(code) in _CONDUITS:
             return None
-        frame.f_trace_lines = sys.exception() is not None and not is_trusted(frame)
+        frame.f_trace_lines = sys.exception() is not None and not is_plumbing(frame)
         return self._on_event
 
     def _note_exit(self, frame: FrameType, caller: FrameType) -> None:
@@ -133,7 +133,7 @@ class Tracer:
                 self._handling.pop(frame, None)
                 task = current_task() if in_trio_task() else None
                 self._events.append(("raised", frame, arg[1], (task, sys.exception())))
-                if not is_trusted(frame):
+                if not is_plumbing(frame):
                     frame.f_trace_lines = True
         elif (frame in self._offers or frame in self._handling) and is_returning(frame):
             self._note_going_on(frame)

@@ -63,11 +63,7 @@ class Workers:
     def busy(self) -> Iterator[tuple[Hashable, float]]:
         """Identify each thread that may yet wake a task, and say how soon at most."""
         # Look at the stuck ones last. One that is released in between is then busy.
-        coming = [
-            thread
-            for thread in threading.enumerate()
-            if thread not in self._known_threads and has_work_coming(thread)
-        ]
+        coming = list(filter(has_work_coming, self._new_threads()))
         calls, threads = self._live_calls(), self._other_threads()
         stuck = [
             each for key, each in waiters().items() if key not in self._old_waiters
@@ -129,9 +125,12 @@ class Workers:
                 if frame.f_code is trio.to_thread.run_sync.__code__:
                     yield frame
 
+    def _new_threads(self) -> list[threading.Thread]:
+        return [t for t in threading.enumerate() if t not in self._known_threads]
+
     def _other_threads(self) -> list[threading.Thread]:
         """The new threads, but for Trio's pool, other sweeps and idle executors."""
-        new = [t for t in threading.enumerate() if t not in self._known_threads]
+        new = self._new_threads()
         frames = sys._current_frames() if new else {}
         working = []
         for thread in new:
