@@ -19,8 +19,7 @@ from .._checks import call_async, check_callable, check_type, name_of, require_t
 from ._discard import Discard
 from ._errors import NoResult
 from ._failures import Failure
-from ._guard import NOTHING, Coro, Guard, Limiter
-from ._guard import Accept as Accept
+from ._guard import NOTHING, Accept, Coro, Guard, Limiter
 from ._joiners import Joiner
 from ._subtask import CANCELLED, FAILED, SUCCEEDED, Subtask
 
