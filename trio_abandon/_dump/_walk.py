@@ -29,7 +29,7 @@ def dump() -> Node:
     threads: dict[object, list[Node]] = {}
     thread_frames = sys._current_frames()
     for call in _registry.snapshot():
-        frame = thread_frames.get(call._worker or call._helper or 0)
+        frame = thread_frames.get(call.thread_id())
         threads.setdefault(call.task, []).append(_thread_node(call, frame))
     del thread_frames  # it holds this frame: leave no cycle
 

@@ -42,7 +42,7 @@ def no_abandoned_threads(_trio_abandon_stuck_call: StuckCall) -> Iterator[None]:
             and not call.done.wait_sync(max(0, deadline - time.monotonic()))
         ):
             lines.append(f"{call.name!r}, abandoned with reason {call.reason!r}")
-            lines += render(thread_stack(call._worker or call._helper))
+            lines += render(thread_stack(call.thread_id()))
     if lines:
         summary = f"abandoned calls are still running {THREAD_WAIT:g} s after the test:"
         pytest.fail("\n".join([summary, *lines]), pytrace=False)

@@ -88,10 +88,7 @@ class Workers:
     def alive(self) -> list[tuple[str, Stack]]:
         """Name each thread that is still at work, and say where."""
         calls = self._live_calls()
-        alive = [
-            (repr(call.name), thread_stack(call._worker or call._helper))
-            for call in calls
-        ]
+        alive = [(repr(call.name), thread_stack(call.thread_id())) for call in calls]
         alive += [
             ("a threading.Thread", thread_stack(thread.ident))
             for thread in self._other_threads()

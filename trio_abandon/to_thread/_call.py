@@ -220,6 +220,20 @@ class Call:
                 self.limiter._admit_waiting()
         return True
 
+    def resume(self) -> None:
+        """Undo `abandon`, if the worker still runs and there were no hooks to fire."""
+        with lock:
+            if not (
+                self.abandoned and self._state is _RUNNING and self._hooks is NO_HOOKS
+            ):
+                return
+            self.abandoned, self.reason = False, None
+            if self.limiter is not None:
+                self.limiter._mark_resumed(self)
+            done, self._done = self._done, None
+        if done is not None:
+            done.set(True)  # whoever waits for abandoned calls must look again
+
     def _mark_abandoned(self, state: _State) -> None:
         self._threads = 1
         if state is _RUNNING:
@@ -352,8 +366,12 @@ class Call:
     def age(self) -> float:
         return time.monotonic() - self.created
 
+    def thread_id(self) -> int:
+        """Its worker's, or else that of the thread that runs a hook, or else 0."""
+        return self._worker or self._helper or 0
+
     def stack(self) -> traceback.StackSummary:
-        frame = sys._current_frames().get(self._worker or self._helper or 0)
+        frame = sys._current_frames().get(self.thread_id())
         if frame is None:
             return traceback.StackSummary()
         return traceback.extract_stack(frame)

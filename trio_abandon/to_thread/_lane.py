@@ -61,6 +61,7 @@ class Lane:
         file: object,
         *,
         writes: bool = False,
+        capped: bool = True,
         close: Callable[[], object] | None = None,
         on_abandon: Callable[[], object] | None = None,
     ) -> None:
@@ -77,6 +78,7 @@ class Lane:
         self.closed: Latch[object] = Latch()
         self._file = file
         self._writes = writes
+        self._capped = capped  # the standard streams have one operation each at most
         self._close = close
         self._token = CancelToken()
         # One context throughout, since a generator can bind a variable across yields.
@@ -104,7 +106,7 @@ class Lane:
             self._token,
             file=self._file,
             drains=self._writes or closes,
-            refusable=not closes,
+            refusable=self._capped and not closes,
         )
         operation.launch()
         self.operation = operation
@@ -141,6 +143,8 @@ class Lane:
         if operation is None:
             await checkpoint()
         else:
+            if operation.abandoned:
+                operation.resume()
             operation.task = current_task()
             event = trio.Event()
             on_ready = TrioListener(operation.ready, event.set)

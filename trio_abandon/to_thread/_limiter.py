@@ -77,7 +77,7 @@ class AbandonLimiter:
     def _owns(self, call: Call) -> bool:
         return call.limiter is self
 
-    # Hold `lock` for the next four.
+    # Hold `lock` for the next five.
 
     def _request(self, call: Call, admit: Admit) -> bool:
         """Give `call` a slot now, or else queue it and have `admit` called later."""
@@ -100,6 +100,10 @@ class AbandonLimiter:
     def _mark_abandoned(self, call: Call) -> None:
         self._running.discard(call)
         self._abandoned.add(call)
+
+    def _mark_resumed(self, call: Call) -> None:
+        self._abandoned.discard(call)
+        self._running.add(call)
 
     def _forget(self, call: Call) -> None:
         self._running.discard(call)

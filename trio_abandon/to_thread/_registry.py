@@ -120,7 +120,8 @@ async def wait_abandoned(include: Callable[[Call], bool]) -> None:
     await trio.lowlevel.checkpoint()
     while left := [call for call in snapshot() if call.abandoned and include(call)]:
         for call in left:
-            await call.done.wait()
+            if call.abandoned:  # a stream's may have been resumed since
+                await call.done.wait()
 
 
 def statistics() -> CallStatistics:

@@ -47,7 +47,8 @@ class _Source(Intake):
         self.raw = _raw_file(file)
         #: Whether the reader whose turn it is wants text, if `file` has both kinds.
         self.wants_text = False
-        self._lane = Lane(_NAME, None if self.raw else getattr(file, "buffer", None))
+        buffer = None if self.raw else getattr(file, "buffer", None)
+        self._lane = Lane(_NAME, buffer, capped=False)
 
     def idle(self) -> bool:
         return not (self.pending or self._lane.operation or self.turns.busy())

@@ -63,7 +63,7 @@ def _standard_writer(name: str) -> Writer:
 
 
 def _new_writer(name: str) -> Writer:
-    lane = Lane(f"to_thread.{name}()", None, writes=True)
+    lane = Lane(f"to_thread.{name}()", None, writes=True, capped=False)
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
 
     def write(file: Any, data: bytes) -> None:
@@ -113,7 +113,8 @@ async def print(
 
 @enable_ki_protection
 async def write_and_wait(file: Any, text: str) -> None:
-    lane = Lane(f"to_thread.print({describe(file)})", None, writes=True)
+    capped = file is not sys.stdout and file is not sys.stderr
+    lane = Lane(f"to_thread.print({describe(file)})", None, writes=True, capped=capped)
     operation = await _start_in_turn(lane, _print, file, text)
     interrupt = await _wait_or_return(operation)
     if interrupt is None:

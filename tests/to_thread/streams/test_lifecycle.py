@@ -2,11 +2,13 @@
 
 import asyncio
 import gc
+import io
 import os
 import threading
 
 import pytest
 import trio
+import trio.testing
 
 from tests.helpers import PATIENCE, logged
 from trio_abandon import dump, to_thread
@@ -102,14 +104,34 @@ async def test_at_the_cap_new_work_is_refused_but_not_resuming_or_closing(
     with pytest.raises(to_thread.TooManyAbandoned, match=r"wrap_reader\(Steered\)"):
         await use()
     with pytest.raises(to_thread.TooManyAbandoned):
-        await to_thread.print("refused")
+        await to_thread.print("refused", file=io.StringIO())
+    await to_thread.print(end="")  # the standard streams are exempt
     await kind(idle)[0].aclose()
     assert idle.closed_once_off_this_thread()
     stuck.give(b"kept")
     assert await resume() == b"kept"
     await use()
-    await to_thread.print(end="")
     assert later.steps == 1
+
+
+async def test_a_resumed_read_is_no_longer_abandoned(monkeypatch):
+    monkeypatch.setattr(_operation, "limiter", to_thread.AbandonLimiter(40, 1))
+    file = Steered()
+    stream, read = reader(file)
+    for reason in ["first", "second"]:
+        await cancel_when_blocked(read, reason=reason)
+        assert [call.reason for call in to_thread.abandoned_calls()] == [reason]
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(to_thread.wait_abandoned_done)
+        await trio.testing.wait_all_tasks_blocked()
+        nursery.start_soon(stream.readline)
+        await until(lambda: len(nursery.child_tasks) == 1)
+        counts = to_thread.statistics()
+        assert (counts.running, counts.abandoned) == (1, 0)
+        assert await reader(Steered(b"other"))[1]() == b"other"
+        file.give(b"line\nrest")
+    assert await read() == b"rest"
+    assert not any(vars(to_thread.statistics()).values())
 
 
 @every_kind
