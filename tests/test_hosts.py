@@ -72,7 +72,7 @@ async def bridge():
         pass
 
 
-@pytest.mark.parametrize(
+every_entry_point = pytest.mark.parametrize(
     "use",
     [
         lambda: enter(ta.open_scope()),
@@ -98,6 +98,36 @@ async def bridge():
         lambda: testing.assert_cancels_promptly(succeed, within=1),
     ],
 )
+
+
+@every_entry_point
 def test_under_asyncio_it_says_that_it_needs_trio(use):
     with pytest.raises(RuntimeError, match="does not work under asyncio"):
         asyncio.run(use())
+
+
+@every_entry_point
+def test_an_asyncio_task_beside_a_guest_run_is_told_the_same(use):
+    async def guest(started):
+        async with ta.open_scope() as scope:
+            started.set_result(scope)
+            await trio.sleep_forever()
+        return scope.reason
+
+    async def host():
+        started, done = asyncio.Future(), asyncio.Future()
+        trio.lowlevel.start_guest_run(
+            guest,
+            started,
+            run_sync_soon_threadsafe=asyncio.get_running_loop().call_soon_threadsafe,
+            done_callback=done.set_result,
+        )
+        scope = await started
+        try:
+            with pytest.raises(RuntimeError, match="does not work under asyncio"):
+                await use()
+        finally:
+            scope.cancel("from the host")
+            assert (await done).unwrap() == "from the host"
+
+    asyncio.run(host())

@@ -10,11 +10,12 @@ from collections.abc import Callable, Coroutine
 from types import CoroutineType
 from typing import Any
 
-from trio.lowlevel import in_trio_run
+from trio.lowlevel import in_trio_run, in_trio_task
 
 
-def require_trio(what: str) -> None:
-    if not in_trio_run():
+def require_trio(what: str, *, task: bool = True) -> None:
+    """Without `task`, a callback of the loop that hosts a guest run will do."""
+    if not (in_trio_task() if task else in_trio_run()):
         raise RuntimeError(
             f"{what} needs Trio running on this thread; it does not work under"
             " asyncio or in a worker thread"
@@ -35,6 +36,12 @@ def check_number(name: str, value: object, *, positive: bool = False) -> None:
         raise ValueError(f"{name} must be {bound}, not {value!r}")
     if isinstance(value, int) and value > sys.float_info.max:
         raise ValueError(f"{name} is too large for a float: use math.inf")
+
+
+def check_finite(name: str, value: float, *, positive: bool = False) -> None:
+    check_number(name, value, positive=positive)
+    if value == math.inf:
+        raise ValueError(f"{name} must be finite, not {value!r}")
 
 
 def check_count(name: str, value: object, *, allow_inf: bool = False) -> None:

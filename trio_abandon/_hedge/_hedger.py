@@ -11,14 +11,13 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._cancel._token import CancelToken
-from .._checks import call_sync, check_number, check_sync_fn
+from .._checks import call_sync, check_finite, check_number, check_sync_fn
 from .._log import logger
 from .._scope._guard import Accept
 from .._scope._open_scope import open_scope
 from .._scope._race import race_rules
 from .._scope._tolerance import Tolerate
 from ._budget import Budget
-from ._checks import check_finite
 from ._estimate import DelayEstimate
 from ._pacer import Pacer
 

@@ -17,8 +17,7 @@ from trio.lowlevel import (
     in_trio_run,
 )
 
-from .._checks import check_number, require_trio
-from ._checks import check_finite
+from .._checks import check_finite, check_number, require_trio
 
 # Seconds. A caller who slept for exactly `retry_after` must not be refused again
 # over the rounding of the clock's floats.

@@ -134,7 +134,7 @@ class Scope(Generic[R_co]):
         """
         check_reason(reason)
         if not self._exited:
-            require_trio("Scope.cancel()")
+            require_trio("Scope.cancel()", task=False)
             self._poll()
             self._stop("cancel", reason)
 
