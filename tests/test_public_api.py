@@ -3,12 +3,12 @@
 import enum
 import importlib
 import inspect
-import io
 import re
 from pathlib import Path
 
-import trio_abandon
-from trio_abandon import to_thread
+from trio_abandon import CancelToken, RateLimited, Rejected, TokenCancelled
+
+from .helpers import ROOT
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
@@ -56,15 +56,12 @@ def public_api():
         module = importlib.import_module("trio_abandon" + suffix)
         for name in module.__all__:
             yield from describe(f"{suffix}.{name}".lstrip("."), getattr(module, name))
-    returned = {
-        "to_thread.wrap_reader()": to_thread.wrap_reader(io.BytesIO()),
-        "to_thread.wrap_writer()": to_thread.wrap_writer(io.BytesIO()),
-        "to_thread.wrap_iterator()": to_thread.wrap_iterator([]),
-        "to_thread.statistics()": to_thread.statistics(),
-        "Hedger.statistics()": trio_abandon.Hedger().statistics(),
-    }
-    for name, value in returned.items():
-        yield from describe(name, type(value))
+    # The classes that users only receive are those that the reference lists.
+    reference = (ROOT / "docs/api.rst").read_text("utf-8")
+    for module, name in re.findall(r"autoclass:: (\S*\._\S+)\.(\w+)", reference):
+        yield from describe(name, getattr(importlib.import_module(module), name))
+    for error in [TokenCancelled(CancelToken()), Rejected(1), RateLimited(1)]:
+        yield from (f"{type(error).__name__}.{key}" for key in vars(error))
 
 
 def test_names_and_signatures():
