@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import os
 import socket
+import sys
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
@@ -105,7 +106,7 @@ def _covers(bound: Any, address: Any) -> bool:
 
 
 def _may_have_children() -> bool:
-    if not hasattr(os, "waitid"):  # pragma: no cover
+    if sys.platform == "win32" or not hasattr(os, "waitid"):  # pragma: no cover
         return True
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
