@@ -76,7 +76,8 @@ def open_scope(
             came after the scope stopped, those in `Joiner.unused`, and all of them if
             the block raises or has no answer. It runs shielded, one value at a time,
             before the block exits. Its errors are logged.
-        discard_timeout: Seconds that `discard` may take over one value.
+        discard_timeout: Seconds that an async `discard` may take over one value. A
+            sync one runs on the Trio thread, and must not block.
         name: Shown in errors, logs and `dump`.
     """
     if joiner is None:
