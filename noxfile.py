@@ -51,8 +51,9 @@ def lint(session):
 def typing(session):
     """Check the types that users see: with mypy, pyright and trio-typing."""
     session.install(".[httpx]", "mypy", "pyright[nodejs]", "pytest")
-    usage = str(ROOT / "tests/typing/usage.py")
-    with session.chdir(session.create_tmp()):  # so that they see the installed copy
+    outside = Path(session.create_tmp()).resolve()
+    usage = shutil.copy(ROOT / "tests/typing/usage.py", outside)
+    with session.chdir(outside):  # so that they see the installed copy
         session.run("pyright", "--verifytypes", "trio_abandon", "--ignoreexternal")
         session.run("mypy", "--strict", "--config-file=", usage)
         # Its stubs shadow Trio's own types. Its mypy plugin crashes, so it stays off.
