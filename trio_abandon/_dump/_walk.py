@@ -77,6 +77,8 @@ def _task_node(task: Task) -> Node:
                 break
         stack, state = _frames(reversed(frames)), "running"
         frames.clear()  # it holds this frame: leave no cycle
+    elif top is None:  # it has just ended, and Trio 0.31 cannot walk such a task
+        stack, state = [], "running"
     else:
         stack, state = _frames(task.iter_await_frames()), "waiting"
     return Node("subtask" if forked else "task", task.name, state, stack=stack)
