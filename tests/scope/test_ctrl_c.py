@@ -91,6 +91,8 @@ def test_ctrl_c_at_a_random_moment_leaves_no_subtask_unsettled(monkeypatch):
             await map_concurrently(trio.sleep, [0], limit=1)
 
     def ctrl_c(number, frame):
+        while frame.f_code is ctrl_c.__code__:  # the retry below can come at once
+            frame = frame.f_back
         if frame.f_code is churn.__code__:
             # CPython can drop any `__aexit__`, a nursery's too, if it raises between
             # calling and awaiting it. No library can close that gap.
