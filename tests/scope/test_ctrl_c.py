@@ -104,6 +104,9 @@ def test_ctrl_c_at_a_random_moment_leaves_no_subtask_unsettled(monkeypatch):
     monkeypatch.setattr(sys, "unraisablehook", unraisable.append)
     earlier_int = signal.signal(signal.SIGINT, signal.default_int_handler)
     earlier_alarm = signal.signal(signal.SIGALRM, ctrl_c)
+    # CPython drops an interrupt that lands in a collector's callback, such as
+    # Hypothesis's, or in the finalizer of another test's garbage.
+    gc.disable()
     try:
         for _ in range(1000):
             subtasks = []
@@ -113,6 +116,7 @@ def test_ctrl_c_at_a_random_moment_leaves_no_subtask_unsettled(monkeypatch):
             assert rest is None
             assert all(each.state is not SubtaskState.RUNNING for each in subtasks)
     finally:
+        gc.enable()
         signal.signal(signal.SIGALRM, earlier_alarm)
         signal.signal(signal.SIGINT, earlier_int)
     gc.collect()
