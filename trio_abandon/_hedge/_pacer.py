@@ -10,9 +10,8 @@ from typing import Any
 import trio
 from trio.lowlevel import ParkingLot, checkpoint_if_cancelled, enable_ki_protection
 
-from .._scope._errors import Rejected
 from .._scope._fork_all import fork_all
-from .._scope._guard import Accept
+from .._scope._guard import Accept, check_accepted
 from .._scope._joiners import AnySuccessful
 from .._scope._scope import Scope
 from .._scope._subtask import Subtask
@@ -52,8 +51,7 @@ class Pacer(AnySuccessful):
 
     def _judge(self, accept: Accept, index: int, value: object) -> bool:
         try:
-            if not accept(value):
-                raise Rejected(value)
+            check_accepted(accept, value)
         except Exception as error:
             # The scope reports this only after `discard`, which may take seconds.
             self._doomed |= not self._tolerates(error)

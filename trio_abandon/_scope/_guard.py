@@ -21,6 +21,11 @@ Limiter: TypeAlias = AbstractAsyncContextManager[object, Any]
 NOTHING: Any = object()
 
 
+def check_accepted(accept: Accept, value: object) -> None:
+    if not accept(value):
+        raise Rejected(value)
+
+
 class Guard(NamedTuple):
     """Only a subtask that has one of the extras pays for this."""
 
@@ -45,8 +50,7 @@ class Guard(NamedTuple):
         coro.close()  # it may never have started
         if self.accept is not None and value is not NOTHING:
             try:
-                if not self.accept(value):
-                    raise Rejected(value)
+                check_accepted(self.accept, value)
             except BaseException:
                 if self.discard is not None:
                     await discard_value(self.discard, value, self.discard_timeout, name)
