@@ -17,6 +17,13 @@ PATIENCE = 30
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 
+class Problems(Exception):
+    """False when empty, like many errors that collect others."""
+
+    def __len__(self):
+        return 0
+
+
 def run_python(*args, **options):
     """Run a fresh interpreter with warnings as errors, and capture its output."""
     options = {"capture_output": True, "text": True, "timeout": 100, **options}

@@ -9,7 +9,7 @@ import trio
 from trio_abandon import CancelToken, Hedger, TokenCancelled
 from trio_abandon.httpx import HedgedTransport
 
-from .helpers import logged, run_script
+from .helpers import Problems, logged, run_script
 
 URL = "http://service.invalid/"
 
@@ -142,7 +142,13 @@ async def test_two_responses_in_one_tick(autojump_clock, statuses):
         assert inner.closed_each_once()
 
 
-@pytest.mark.parametrize("first", [503, httpx.ConnectError("first")])
+class ConnectProblems(Problems, httpx.ConnectError):
+    pass
+
+
+@pytest.mark.parametrize(
+    "first", [503, httpx.ConnectError("first"), ConnectProblems("first")]
+)
 async def test_the_last_error_is_raised_as_httpx_would(autojump_clock, caplog, first):
     error = httpx.ReadError("second")
     error.__context__ = context = OSError()

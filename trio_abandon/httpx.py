@@ -14,7 +14,7 @@ from ._cancel._errors import raise_as_is
 from ._checks import check_count, check_type
 from ._hedge._hedger import Hedger
 from ._hedge._pool_guard import PoolGuard, Trace
-from ._log import logger
+from ._log import exc_info, logger
 from ._scope._discard import discard_value
 from ._scope._open_scope import DISCARD_TIMEOUT
 
@@ -163,7 +163,9 @@ class _Exchange:
             outcome, self._fallback = self._fallback or errors[-1], None
         for error in errors:
             if error is not outcome:
-                logger.info("an attempt at a hedged request failed", exc_info=error)
+                logger.info(
+                    "an attempt at a hedged request failed", exc_info=exc_info(error)
+                )
         return outcome
 
     async def attempt(self) -> httpx.Response:

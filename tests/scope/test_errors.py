@@ -18,7 +18,7 @@ from trio_abandon import (
     open_scope,
 )
 
-from ..helpers import fail, logged, succeed
+from ..helpers import Problems, fail, logged, succeed
 
 
 async def fail_in_cleanup(error):
@@ -221,13 +221,6 @@ async def test_a_frozen_error_from_a_call_leaves_a_shortcut_intact():
 
     with pytest.raises(Frozen):
         await gather(refuse)
-
-
-class Problems(Exception):
-    """False when empty, like many errors that collect others."""
-
-    def __len__(self):
-        return 0
 
 
 async def test_an_error_that_is_false_is_still_raised_or_logged(autojump_clock, caplog):

@@ -13,7 +13,7 @@ import trio.testing
 
 from trio_abandon import CancelToken, TokenCancelled, to_thread
 
-from ..helpers import PATIENCE, logged
+from ..helpers import PATIENCE, Problems, logged
 from .tools import (
     Gate,
     Thing,
@@ -178,8 +178,9 @@ async def test_a_value_that_lost_the_race_is_discarded_without_on_abandon():
     assert thread != threading.get_ident()
 
 
-async def test_late_errors_are_logged(caplog):
-    first, second = OSError(1), OSError(2)
+@pytest.mark.parametrize("kind", [OSError, Problems])
+async def test_late_errors_are_logged(caplog, kind):
+    first, second = kind(1), kind(2)
     await finish_then_cancel(Gate(error=first))
     gate = Gate(error=second)
     await abandon(gate, discard=pytest.fail)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
-from types import TracebackType
 from typing import NamedTuple
 
-from .._log import logger
+from .._log import exc_info, logger
 from ._errors import ScopeFailed
 
 
@@ -34,13 +33,6 @@ def group_failures(label: str, failures: Iterable[Failure]) -> ScopeFailed:
             # Not `add_note`, which a frozen dataclass refuses.
             object.__setattr__(error, "__notes__", [*notes, note])
     return ScopeFailed(f"{label} failed", list(errors.values()))
-
-
-def exc_info(
-    error: Exception,
-) -> tuple[type[Exception], Exception, TracebackType | None]:
-    """Spell it out, because `logging` drops an error that is false."""
-    return type(error), error, error.__traceback__
 
 
 def log_failures(label: str, failures: Iterable[Failure]) -> None:

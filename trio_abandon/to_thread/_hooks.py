@@ -10,7 +10,7 @@ import trio
 from .._cancel._errors import without_token
 from .._cancel._token import CancelToken
 from .._checks import call_sync, check_number, check_sync_fn
-from .._log import logger
+from .._log import exc_info, logger
 
 
 class Hooks(NamedTuple):
@@ -55,7 +55,7 @@ def dispose(
     # A worker that stops as asked, at `token` or `check_cancelled`, has not failed.
     rest = without_token(error, token)
     if rest is not None and not isinstance(rest, trio.Cancelled):
-        logger.info("the abandoned call %r failed", call_name, exc_info=error)
+        logger.info("the abandoned call %r failed", call_name, exc_info=exc_info(error))
 
 
 def run_hook(

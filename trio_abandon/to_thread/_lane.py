@@ -16,7 +16,7 @@ from .._cancel._errors import TokenCancelled
 from .._cancel._latch import Latch, TrioListener
 from .._cancel._token import CancelToken
 from .._checks import call_sync, require_trio
-from .._log import logger
+from .._log import exc_info, logger
 from ._call import forget_event_loop
 from ._hooks import NO_HOOKS, Hooks, run_hook
 from ._operation import Operation
@@ -41,7 +41,7 @@ class UnseenError:
 
     def log(self) -> None:
         if (error := self.claim()) is not None:
-            logger.log(self._level, "%r failed", self._name, exc_info=error)
+            logger.log(self._level, "%r failed", self._name, exc_info=exc_info(error))
 
     def log_from_now_on(self) -> None:
         # Set first and look second, as `add` does, so that one of us sees the other.
@@ -124,7 +124,7 @@ class Lane:
             self.error = error
             self.unseen.add(error)
         else:  # closing a broken file tends to fail again, which is no news
-            logger.info("closing %r failed", self.name, exc_info=error)
+            logger.info("closing %r failed", self.name, exc_info=exc_info(error))
 
     def in_flight(self) -> Operation | None:
         operation = self.operation

@@ -5,7 +5,7 @@ import pytest
 import trio
 from trio.testing import assert_checkpoints
 
-from tests.helpers import logged
+from tests.helpers import Problems, logged
 from trio_abandon import to_thread
 from trio_abandon.to_thread import wrap_reader
 
@@ -63,13 +63,14 @@ async def test_an_error_repeats_and_keeps_what_came_before_it():
 
 
 @pytest.mark.parametrize("closed_first", [False, True])
-async def test_an_error_that_no_read_saw_is_logged(caplog, closed_first):
+@pytest.mark.parametrize("kind", [OSError, Problems])
+async def test_an_error_that_no_read_saw_is_logged(caplog, closed_first, kind):
     file = Steered()
     reader = wrap_reader(file)
     await cancel_when_blocked(reader.receive_some)
     if closed_first:
         await reader.aclose()
-    file.give(error := OSError())
+    file.give(error := kind())
     await to_thread.wait_abandoned_done()
     await reader.aclose()
     assert logged(caplog) == [("INFO", error)]

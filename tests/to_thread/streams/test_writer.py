@@ -5,7 +5,7 @@ import io
 import pytest
 import trio
 
-from tests.helpers import logged
+from tests.helpers import Problems, logged
 from trio_abandon import to_thread
 from trio_abandon.to_thread import wrap_writer
 
@@ -74,9 +74,10 @@ async def test_data_is_copied_and_counted_in_bytes():
     assert b"".join(file.written) == b"kept\1\1\1\1"
 
 
-async def test_an_error_shows_at_the_next_call_and_stays(caplog):
+@pytest.mark.parametrize("kind", [OSError, Problems])
+async def test_an_error_shows_at_the_next_call_and_stays(caplog, kind):
     file = Steered(error := OSError("disk full"))
-    file.close_error = OSError("again")
+    file.close_error = kind("again")
     writer = wrap_writer(file)
     await writer.send_all(b"lost")
     for call in (
