@@ -2,23 +2,30 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
-
-import pytest
 
 from .helpers import ROOT, run_script
 
-BASE = {"_checks", "_log"}
-MAY_USE = {
-    "_checks": set(),
-    "_log": set(),
-    "_cancel": BASE,
-    "_scope": BASE | {"_cancel"},
-    "to_thread": BASE | {"_cancel"},
-    "_hedge": BASE | {"_cancel", "_scope"},
-    "httpx": BASE | {"_cancel", "_scope", "_hedge"},
-    "_dump": BASE | {"_cancel", "_scope", "to_thread"},
-    "testing": BASE | {"_cancel", "_scope", "to_thread"},
+# Each part, and the parts directly under it. It may also use whatever those may use.
+USES = {
+    "_util": [],
+    "_cancel": ["_util"],
+    "_scope": ["_cancel"],
+    "_scope.shortcuts": ["_scope"],
+    "_resilience": ["_scope.shortcuts"],
+    "_http": ["_resilience"],
+    "httpx": ["_http"],
+    "httpx2": ["_http"],
+    "asgi": ["_http"],
+    "to_thread._sockets": ["_cancel"],
+    "to_thread._calls": ["to_thread._sockets"],
+    "to_thread._streams": ["to_thread._calls"],
+    "to_thread._stdio": ["to_thread._streams"],
+    "to_thread": ["to_thread._stdio"],
+    "_dump": ["_scope", "to_thread"],
+    "testing": ["_scope", "to_thread"],
+    "__init__": ["_resilience", "_dump"],
 }
 MODULES = sorted(
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
@@ -40,11 +47,35 @@ def imports(module):
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("module", [m for m in MODULES if m != "trio_abandon.__init__"])
-def test_imports_point_one_way(module):
-    layer = module.split(".")[1]
-    used = {n.split(".")[1] for n in imports(module) if n.startswith("trio_abandon.")}
-    assert used <= MAY_USE[layer] | {layer}
+def our_imports(module):
+    """The modules of ours that `module` imports, in functions or for types too."""
+    for name in imports(module):
+        options = [name, f"{name}.__init__", name.rpartition(".")[0]]
+        options.append(f"{options[-1]}.__init__")
+        yield from [each for each in options if each in MODULES][:1]
+
+
+def part_of(module):
+    inside = [part for part in USES if f"{module}.".startswith(f"trio_abandon.{part}.")]
+    return max(inside, key=len)
+
+
+def may_use(part):
+    return {part}.union(*map(may_use, USES[part]))
+
+
+def test_imports_point_one_way():
+    assert not [
+        (module, used)
+        for module in MODULES
+        for used in our_imports(module)
+        if part_of(used) not in may_use(part_of(module))
+    ]
+
+
+def test_no_modules_import_each_other():
+    graph = {module: set(our_imports(module)) for module in MODULES}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
 def test_one_module_uses_a_private_part_of_trio():

@@ -1,4 +1,8 @@
-"""Pins the public names and signatures. A release may add lines, and change none."""
+"""Pins the public names and signatures.
+
+A release may add lines, or optional arguments to one, and may change nothing else.
+``python -m tests.test_public_api`` prints today's list.
+"""
 
 import enum
 import importlib
@@ -7,8 +11,6 @@ import re
 from pathlib import Path
 
 from trio_abandon import CancelToken, RateLimited, Rejected, TokenCancelled
-
-from .helpers import ROOT
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
@@ -56,13 +58,13 @@ def public_api():
         module = importlib.import_module("trio_abandon" + suffix)
         for name in module.__all__:
             yield from describe(f"{suffix}.{name}".lstrip("."), getattr(module, name))
-    # The classes that users only receive are those that the reference lists.
-    reference = (ROOT / "docs/api.rst").read_text("utf-8")
-    for module, name in re.findall(r"autoclass:: (\S*\._\S+)\.(\w+)", reference):
-        yield from describe(name, getattr(importlib.import_module(module), name))
     for error in [TokenCancelled(CancelToken()), Rejected(1), RateLimited(1)]:
         yield from (f"{type(error).__name__}.{key}" for key in vars(error))
 
 
 def test_names_and_signatures():
     assert list(public_api()) == PINNED.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    print(*public_api(), sep="\n")

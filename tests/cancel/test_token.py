@@ -143,6 +143,7 @@ def born_cancelled(parent, done):
 
 
 @pytest.mark.parametrize("finish", [dropped, cancelled, disposed_late, born_cancelled])
+@pytest.mark.slow
 def test_100_000_finished_children_leave_memory_flat(finish):
     parent, done = CancelToken(), CancelToken()
     done.cancel()

@@ -12,7 +12,7 @@ from collections import defaultdict
 
 import trio
 
-from ..hedge.http_server import serve
+from ..http.http_server import serve
 
 
 class Session:

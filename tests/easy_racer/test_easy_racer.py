@@ -67,6 +67,7 @@ async def test_2_one_connection_is_dropped(get):
     assert await race(request, request) == "right"
 
 
+@pytest.mark.slow
 async def test_3_race_ten_thousand(port, enough_files):
     if not enough_files:
         pytest.skip(f"needs {FILES} open files")

@@ -2,11 +2,14 @@ import os
 import re
 import subprocess
 
+import pytest
+
 from ..helpers import ROOT, posix_only, run_python
 
 EXAMPLE = ROOT / "docs" / "examples" / "hedged_http.py"
 
 
+@pytest.mark.slow
 def test_hedging_cuts_the_tail_within_the_budget():
     done = run_python(EXAMPLE, 600)
     assert (done.returncode, done.stderr) == (0, "")

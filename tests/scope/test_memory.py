@@ -28,6 +28,7 @@ def live_blocks():
     return sys.getallocatedblocks()
 
 
+@pytest.mark.slow
 async def test_a_million_subtasks_through_a_default_scope_leave_memory_flat():
     async with open_scope() as scope:
         for batch in range(1000):

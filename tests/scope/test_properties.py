@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 
+import pytest
 import trio
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -176,6 +177,7 @@ class Ledger(logging.Handler):
 
 @settings(max_examples=500, suppress_health_check=list(HealthCheck))
 @given(scopes(st.recursive(LEAVES, scopes, max_leaves=6)))
+@pytest.mark.slow
 def test_nothing_is_lost_and_no_task_outlives_its_block(plan):
     ledger = Ledger()
     logger = logging.getLogger("trio_abandon")

@@ -1,7 +1,10 @@
+import pytest
+
 from ..helpers import ROOT, posix_only, run_python
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_short_soak_loses_nothing():
     done = run_python("-m", "tests.soak", "--operations", 10_000, cwd=ROOT)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout

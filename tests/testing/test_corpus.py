@@ -71,6 +71,7 @@ def test_one_schedule_can_miss_what_many_find():
     assert caught.value.replay["seed"] > planted.options["seed"]
 
 
+@pytest.mark.slow
 def test_twenty_processes_give_one_report(found):
     names = ["needs_a_particular_order", "bug_in_a_child_task"]
     for hash_seed in range(20):

@@ -1,1 +1,1 @@
-"""Cancel tokens. Everything else builds on this package."""
+"""Cancel tokens, their bridges to Trio, and what cancels them. Uses `_util`."""

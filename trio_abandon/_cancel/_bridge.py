@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import trio
 from trio.lowlevel import enable_ki_protection, spawn_system_task
 
-from .._checks import check_number, require_trio
-from ._errors import TokenCancelled, raise_as_is, without_token
+from .._util._checks import check_number, require_trio
+from .._util._errors import raise_as_is
 from ._latch import TrioListener
+from ._state import TokenState
 
-if TYPE_CHECKING:
-    from ._token import CancelToken
+
+class Token(Protocol):
+    """What a bridge needs of a `CancelToken`, whose module imports this one."""
+
+    _state: TokenState
+
+    @property
+    def cancelled(self) -> bool: ...
+    def raise_if_cancelled(self) -> None: ...
+    def _without_own(
+        self, exc: BaseException, *, ancestors: bool = ...
+    ) -> BaseException | None: ...
 
 
 class Bridge:
@@ -30,7 +41,7 @@ class Bridge:
     )
 
     def __init__(
-        self, token: CancelToken, grace: float, fail: bool, ancestors: bool = False
+        self, token: Token, grace: float, fail: bool, ancestors: bool = False
     ) -> None:
         if grace != 0:
             check_number("grace", grace)
@@ -90,7 +101,7 @@ class Bridge:
                 raise trio.TooSlowError("the fail_on_cancel block passed its deadline")
             return absorbed
 
-        rest = without_token(exc, self._token, ancestors=self._ancestors)
+        rest = self._token._without_own(exc, ancestors=self._ancestors)
         if rest is not exc:
             self._cancel()
             exc_type = None if rest is None else type(rest)
@@ -106,9 +117,9 @@ class Bridge:
         if rest is None:
             if not self._fail:
                 return True
-            if isinstance(exc, TokenCancelled):
-                return False
-            raise TokenCancelled(self._token)
-        if rest is not exc:
+            if not isinstance(exc, (trio.Cancelled, BaseExceptionGroup)):
+                return False  # it is a `TokenCancelled` already
+            self._token.raise_if_cancelled()
+        elif rest is not exc:
             raise_as_is(rest)
         return False

@@ -1,35 +1,10 @@
-"""`TokenCancelled`, and telling a cancellation from a failure."""
+"""Telling a cancellation from a failure."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NoReturn
-
 import trio
 
-if TYPE_CHECKING:
-    from ._token import CancelToken
-
-
-class TokenCancelled(Exception):
-    """Raised when work stops because a `CancelToken` was cancelled.
-
-    Unlike `trio.Cancelled` it is an ordinary `Exception`, which you may catch.
-    """
-
-    __module__ = "trio_abandon"
-
-    def __init__(self, token: CancelToken) -> None:
-        super().__init__(token)
-        #: The token that was cancelled.
-        self.token: CancelToken = token
-        #: Its reason.
-        self.reason: object = token.reason
-
-    def __str__(self) -> str:
-        record = self.token._state.get()
-        if record is None:
-            return "cancelled"
-        return f"cancelled with reason {record.text!r} by {record.origin}"
+from ._token import TokenCancelled
 
 
 def is_cancellation(exc: BaseException) -> bool:
@@ -66,38 +41,3 @@ def find_cancellation(
             return None if None in found else found[0]
         exc = exc.__cause__
     return None
-
-
-def without_token(
-    exc: BaseException, token: CancelToken, *, ancestors: bool = False
-) -> BaseException | None:
-    """Return what is left of `exc` without the `TokenCancelled` that `token` caused.
-
-    That includes those of the descendants that it cancelled and, with `ancestors`,
-    of every token that the same `cancel` call reached. With nothing to take out, the
-    result is `exc` itself.
-    """
-    own = token._state.get()
-    while ancestors and own is not None and own.inherited_from is not None:
-        own = own.inherited_from
-
-    def caused(each: BaseException) -> bool:
-        record = each.token._state.get() if isinstance(each, TokenCancelled) else None
-        while record is not None and record is not own:
-            record = record.inherited_from
-        return record is not None
-
-    if isinstance(exc, BaseExceptionGroup):
-        matched, rest = exc.split(caused)
-        return exc if matched is None else rest
-    return None if caused(exc) else exc
-
-
-def raise_as_is(exc: BaseException) -> NoReturn:
-    """Raise from an ``__exit__`` without chaining to the error that `exc` replaces."""
-    context = exc.__context__
-    try:
-        raise exc
-    finally:
-        object.__setattr__(exc, "__context__", context)  # it may be a frozen class
-        del exc, context  # this frame is in the traceback: leave no cycle

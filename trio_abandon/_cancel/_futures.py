@@ -12,7 +12,7 @@ from typing import Any
 
 from trio.lowlevel import start_thread_soon
 
-from .._log import logger
+from .._util._log import logger
 from ._latch import Latch
 
 

@@ -9,9 +9,9 @@ from types import TracebackType
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
+from ._background_task import BackgroundTask
 from ._cancellation import describe_origin
-from ._companion import Companion
-from ._errors import cancel_reason, without_token
+from ._errors import cancel_reason
 from ._token import CancelToken
 
 
@@ -35,8 +35,8 @@ class _OpenToken:
 
     @enable_ki_protection
     async def __aenter__(self) -> CancelToken:
-        self._companion = Companion("open_token", shield=False)
-        await self._companion.start(self._watch)
+        self._task = BackgroundTask("open_token", shield=False)
+        await self._task.start(self._watch)
         return self._token
 
     async def _watch(self) -> None:
@@ -56,8 +56,8 @@ class _OpenToken:
         try:
             # The watcher cancels the token on its way out: with the reason of an
             # enclosing scope if that came first, else with "block exited".
-            await self._companion.stop()
+            await self._task.stop()
         finally:
             self._token._cancel("block exited", self._origin)
-        if exc is None or without_token(exc, self._token) is None:
+        if exc is None or self._token._without_own(exc) is None:
             await checkpoint_if_cancelled()

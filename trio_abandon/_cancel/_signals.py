@@ -10,7 +10,7 @@ from typing import Any
 
 from trio.lowlevel import enable_ki_protection
 
-from .._checks import check_type
+from .._util._checks import check_type
 from ._cancellation import describe_origin
 from ._token import CancelToken
 

@@ -12,12 +12,11 @@ from typing import Any, Self, TypeVar, final
 import trio
 from trio.lowlevel import (
     currently_ki_protected,
-    disable_ki_protection,
     enable_ki_protection,
     in_trio_task,
 )
 
-from .._checks import (
+from .._util._checks import (
     call_sync,
     check_number,
     check_sync_fn,
@@ -25,14 +24,36 @@ from .._checks import (
     name_of,
     require_trio,
 )
-from .._log import logger
+from .._util._ctrl_c import call_interruptibly
+from .._util._log import logger
 from ._bridge import Bridge
 from ._cancellation import Cancellation, check_reason, describe_origin
-from ._errors import TokenCancelled
 from ._futures import cancel_when_set
 from ._state import TokenState
 
 FutureT = TypeVar("FutureT", bound="Future[Any]")
+
+
+class TokenCancelled(Exception):
+    """Raised when work stops because a `CancelToken` was cancelled.
+
+    Unlike `trio.Cancelled` it is an ordinary `Exception`, which you may catch.
+    """
+
+    __module__ = "trio_abandon"
+
+    def __init__(self, token: CancelToken) -> None:
+        super().__init__(token)
+        #: The token that was cancelled.
+        self.token: CancelToken = token
+        #: Its reason.
+        self.reason: object = token.reason
+
+    def __str__(self) -> str:
+        record = self.token._state.get()
+        if record is None:
+            return "cancelled"
+        return f"cancelled with reason {record.text!r} by {record.origin}"
 
 
 @final
@@ -189,18 +210,39 @@ class CancelToken:
         """
         return Bridge(self, grace, True)
 
+    def _without_own(
+        self, exc: BaseException, *, ancestors: bool = False
+    ) -> BaseException | None:
+        """Return what is left of `exc` without the `TokenCancelled` that this caused.
+
+        That includes those of the descendants that it cancelled and, with `ancestors`,
+        of every token that the same `cancel` call reached. With nothing to take out,
+        the result is `exc` itself.
+        """
+        own = self._state.get()
+        while ancestors and own is not None and own.inherited_from is not None:
+            own = own.inherited_from
+
+        def caused(each: BaseException) -> bool:
+            record = (
+                each.token._state.get() if isinstance(each, TokenCancelled) else None
+            )
+            while record is not None and record is not own:
+                record = record.inherited_from
+            return record is not None
+
+        if isinstance(exc, BaseExceptionGroup):
+            matched, rest = exc.split(caused)
+            return exc if matched is None else rest
+        return None if caused(exc) else exc
+
 
 def _run_callback(callback: Callable[[], object], direct: bool) -> None:
     try:
         if direct:
-            _call_as_task_code(callback)
+            # Unprotected, so that a token that it cancels is as direct as this one.
+            call_interruptibly(call_sync, "callback", callback)
         else:
             call_sync("callback", callback)
     except Exception:
         logger.exception("on_cancel callback %r raised", name_of(callback))
-
-
-@disable_ki_protection
-def _call_as_task_code(callback: Callable[[], object]) -> None:
-    """Let a callback that cancels another token be as direct as its caller was."""
-    call_sync("callback", callback)

@@ -10,9 +10,9 @@ from typing import final
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, current_clock, enable_ki_protection
 
-from .._checks import check_number, check_type
+from .._util._checks import check_number, check_type
+from ._background_task import BackgroundTask
 from ._cancellation import check_reason, describe_origin
-from ._companion import Companion
 from ._token import CancelToken
 
 
@@ -55,9 +55,9 @@ class _StallWatchdog:
     @enable_ki_protection
     async def __aenter__(self) -> Watchdog:
         # Shielded, because a cancelled block can still stall in its cleanup.
-        self._companion = Companion("stall_watchdog", shield=True)
+        self._task = BackgroundTask("stall_watchdog", shield=True)
         self._watchdog = Watchdog()
-        await self._companion.start(self._watch)
+        await self._task.start(self._watch)
         return self._watchdog
 
     async def _watch(self) -> None:
@@ -74,6 +74,6 @@ class _StallWatchdog:
         exc: BaseException | None,
         tb: TracebackType | None,
     ) -> None:
-        await self._companion.stop()
+        await self._task.stop()
         if exc is None:
             await checkpoint_if_cancelled()

@@ -25,7 +25,7 @@ class Frame(NamedTuple):
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class Node:
+class DumpNode:
     """What `dump` returns, and each of its descendants."""
 
     kind: str
@@ -34,7 +34,7 @@ class Node:
     deadline: float | None = None
     reason: str | None = None
     stack: list[Frame] = field(default_factory=list)
-    children: list[Node] = field(default_factory=list)
+    children: list[DumpNode] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return f"<dump of {self._heading()}>"
@@ -67,7 +67,7 @@ class Node:
     def to_json(self) -> str:
         """Return the tree as JSON text, with every frame of each stack."""
         parts = []
-        todo: list[Node | str] = [self]
+        todo: list[DumpNode | str] = [self]
         while todo:
             node = todo.pop()
             if isinstance(node, str):

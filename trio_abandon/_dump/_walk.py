@@ -14,26 +14,26 @@ from trio.lowlevel import Task, current_root_task, in_trio_run
 from .._cancel._cancellation import reason_text
 from .._scope._open_scope import open_scopes
 from .._scope._scope import Scope
-from ..to_thread import _registry
-from ..to_thread._call import Call
-from ._node import Frame, Node
+from ..to_thread._calls import _registry
+from ..to_thread._calls._call import Call
+from ._node import DumpNode, Frame
 
 
-def dump() -> Node:
+def dump() -> DumpNode:
     """Take a snapshot of the scopes, subtasks, nurseries, tasks and worker threads.
 
     ``str()`` of the result is for people, and ``.to_json()`` for tools. It covers the
     Trio run on this thread, if any, and every `to_thread` call in the process,
     abandoned ones too. It is not a checkpoint and changes nothing.
     """
-    threads: dict[object, list[Node]] = {}
+    threads: dict[object, list[DumpNode]] = {}
     thread_frames = sys._current_frames()
     for call in _registry.snapshot():
         frame = thread_frames.get(call.thread_id())
         threads.setdefault(call.task, []).append(_thread_node(call, frame))
     del thread_frames  # it holds this frame: leave no cycle
 
-    root = Node("process", None, "running")
+    root = DumpNode("process", None, "running")
     todo = [(task, root) for task in _by_name(_top_tasks())]
     for task, parent in todo:  # which grows as we go
         node = _task_node(task)
@@ -65,7 +65,7 @@ def _by_name(tasks: Iterable[Task]) -> list[Task]:
     return sorted(tasks, key=lambda task: task.name)
 
 
-def _task_node(task: Task) -> Node:
+def _task_node(task: Task) -> DumpNode:
     top = task.coro.cr_frame
     forked = top is not None and top.f_code is Scope._run.__code__
     if task.coro.cr_running:
@@ -81,10 +81,10 @@ def _task_node(task: Task) -> Node:
         stack, state = [], "running"
     else:
         stack, state = _frames(task.iter_await_frames()), "waiting"
-    return Node("subtask" if forked else "task", task.name, state, stack=stack)
+    return DumpNode("subtask" if forked else "task", task.name, state, stack=stack)
 
 
-def _nursery_node(nursery: trio.Nursery) -> Node:
+def _nursery_node(nursery: trio.Nursery) -> DumpNode:
     left = nursery.cancel_scope.deadline - trio.current_time()
     deadline = max(0.0, left) if left < math.inf else None
     # Past the deadline, asking `cancel_called` would do the cancelling.
@@ -92,18 +92,20 @@ def _nursery_node(nursery: trio.Nursery) -> Node:
     state = "cancelled" if cancelled else "running"
     scope = open_scopes.get(nursery)
     if scope is None:
-        return Node("nursery", None, state, deadline)
+        return DumpNode("nursery", None, state, deadline)
     reason = "timeout" if scope._reason is None and left <= 0 else scope._reason
-    return Node("scope", scope._name, state, deadline, _text(reason))
+    return DumpNode("scope", scope._name, state, deadline, _text(reason))
 
 
-def _thread_node(call: Call, frame: FrameType | None) -> Node:
+def _thread_node(call: Call, frame: FrameType | None) -> DumpNode:
     deadline = None
     if call.deadline is not None and not call.abandoned:
         now, when = call.deadline
         deadline = max(0.0, when - now())
     stack = [] if frame is None else _frames(traceback.walk_stack(frame))[::-1]
-    return Node("thread", call.name, call.status(), deadline, _text(call.reason), stack)
+    return DumpNode(
+        "thread", call.name, call.status(), deadline, _text(call.reason), stack
+    )
 
 
 def _frames(pairs: Iterable[tuple[FrameType, int | None]]) -> list[Frame]:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import trio
 from trio.lowlevel import disable_ki_protection
 
-from .._log import exc_info, logger
+from .._util._log import exc_info, logger
 
 Discard: TypeAlias = Callable[[Any], object]
 

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .._log import exc_info, logger
+from .._util._log import exc_info, logger
 from ._errors import ScopeFailed
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar, cast
 
-from .._checks import call_sync, check_count, check_sync_fn
+from .._util._checks import call_sync, check_count, check_sync_fn
 from ._errors import NoResult
 from ._subtask import FAILED, SUCCEEDED, Subtask
 from ._tolerance import Tolerate, check_tolerate, is_tolerated

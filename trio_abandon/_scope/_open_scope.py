@@ -9,10 +9,10 @@ from typing import Any, Generic, TypeVar, overload
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
-from .._cancel._errors import raise_as_is
 from .._cancel._latch import TrioListener
 from .._cancel._token import CancelToken
-from .._checks import check_callable, check_number, check_type, require_trio
+from .._util._checks import check_callable, check_number, check_type, require_trio
+from .._util._errors import raise_as_is
 from ._discard import Discard
 from ._guard import NOTHING, Limiter
 from ._joiners import Joiner

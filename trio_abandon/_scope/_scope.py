@@ -13,9 +13,14 @@ import trio
 from trio.lowlevel import enable_ki_protection, in_trio_run
 
 from .._cancel._cancellation import check_reason, reason_text
-from .._cancel._errors import without_token
 from .._cancel._token import CancelToken
-from .._checks import call_async, check_callable, check_type, name_of, require_trio
+from .._util._checks import (
+    call_async,
+    check_callable,
+    check_type,
+    name_of,
+    require_trio,
+)
 from ._discard import Discard
 from ._errors import NoResult
 from ._failures import Failure
@@ -287,7 +292,7 @@ class Scope(Generic[R_co]):
             return None, None  # how every loser ends; the same answer as below
         rest: BaseException | None = exc
         if self._token is not None:
-            rest = without_token(exc, self._token, ancestors=True)
+            rest = self._token._without_own(exc, ancestors=True)
         if rest is None or isinstance(rest, Exception):
             return rest, None
         error = None

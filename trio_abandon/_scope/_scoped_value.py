@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar, final, overload
 
 from trio.lowlevel import enable_ki_protection
 
-from .._checks import check_type
+from .._util._checks import check_type
 
 T = TypeVar("T")
 D = TypeVar("D")

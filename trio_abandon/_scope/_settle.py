@@ -6,7 +6,8 @@ from typing import Any
 
 import trio
 
-from .._cancel._errors import TokenCancelled, cancel_reason
+from .._cancel._errors import cancel_reason
+from .._cancel._token import TokenCancelled
 from ._discard import discard_value
 from ._errors import NoResult
 from ._failures import group_failures, log_failures

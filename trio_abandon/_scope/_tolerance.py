@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from .._cancel._errors import TokenCancelled, find_cancellation
+from .._cancel._errors import find_cancellation
+from .._cancel._token import TokenCancelled
 
 Tolerate: TypeAlias = type[Exception] | tuple[type[Exception], ...]
 

@@ -4,11 +4,13 @@ from ._promptly import assert_cancels_promptly
 from ._report import CancellationBug, SweepReport
 from ._stuck import StuckCall
 from ._sweep import sweep_cancellation
+from ._trial import Trial
 
 __all__ = [
     "CancellationBug",
     "StuckCall",
     "SweepReport",
+    "Trial",
     "assert_cancels_promptly",
     "sweep_cancellation",
 ]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from ..to_thread import _registry
+from ..to_thread._calls import _registry
 from ._places import render, thread_stack
 from ._stuck import StuckCall
 from ._sweep import THREAD_WAIT

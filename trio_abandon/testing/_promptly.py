@@ -13,8 +13,14 @@ import trio.testing
 from trio.lowlevel import Task
 
 from .._cancel._latch import Latch
-from .._checks import call_async, check_callable, check_number, name_of, require_trio
-from ..to_thread import _registry
+from .._util._checks import (
+    call_async,
+    check_callable,
+    check_number,
+    name_of,
+    require_trio,
+)
+from ..to_thread._calls import _registry
 from ._clock import exceeds
 from ._places import render, task_stack
 from ._stuck import StuckCall, overdue

@@ -12,7 +12,7 @@ from typing import NoReturn, TypeAlias
 import trio
 from trio.lowlevel import Task, checkpoint, current_task
 
-from .._checks import call_async
+from .._util._checks import call_async
 from ._clock import VETO, PatientClock, exceeds
 from ._io import IOWaits
 from ._places import Stack, stack_of, task_stack, thread_frames

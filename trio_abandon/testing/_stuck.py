@@ -9,8 +9,8 @@ from typing import NamedTuple, final
 from trio.lowlevel import in_trio_run
 
 from .._cancel._latch import Latch
-from .._checks import require_trio
-from ..to_thread._call import Call, current
+from .._util._checks import require_trio
+from ..to_thread._calls._call import Call, current
 
 
 class Waiter(NamedTuple):

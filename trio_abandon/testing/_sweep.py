@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._checks import check_callable, check_count, check_number
+from .._util._checks import check_callable, check_count, check_number
 from ._report import SweepReport
 from ._run import Run, Scenario, in_scenario
 from ._verdict import Finding, erased_errors, judge, judge_uncancelled, write_up

@@ -14,9 +14,9 @@ import trio.testing
 from trio.lowlevel import Task
 
 from .._cancel._latch import Latch
-from ..to_thread import _registry
-from ..to_thread._call import Call
-from ..to_thread._operation import Operation
+from ..to_thread._calls import _registry
+from ..to_thread._calls._call import Call
+from ..to_thread._streams._operation import Operation
 from ._executors import EXECUTOR, has_work_coming, is_idle_executor
 from ._places import Stack, thread_frames, thread_stack
 from ._stuck import waiters

@@ -1,19 +1,30 @@
 """Blocking work that a cancelled task can walk away from, without losing data."""
 
-from ._iterator import wrap_iterator
-from ._limiter import AbandonLimiter, TooManyAbandoned, current_default_limiter
-from ._reader import wrap_reader
-from ._registry import abandoned_calls, statistics, wait_abandoned_done
-from ._run_sync import run_sync
-from ._stdin import input, stdin
-from ._stdout import print, stderr, stdout
-from ._submit import submit
-from ._worker import current_token, sleep, time_remaining
-from ._writer import wrap_writer
+from ._calls._limiter import AbandonLimiter, TooManyAbandoned, current_default_limiter
+from ._calls._registry import (
+    AbandonedCall,
+    CallStatistics,
+    abandoned_calls,
+    statistics,
+    wait_abandoned_done,
+)
+from ._calls._run_sync import run_sync
+from ._calls._submit import submit
+from ._calls._worker import current_token, sleep, time_remaining
+from ._stdio._stdin import input, stdin
+from ._stdio._stdout import print, stderr, stdout
+from ._streams._iterator import IteratorChannel, wrap_iterator
+from ._streams._reader import Reader, wrap_reader
+from ._streams._writer import Writer, wrap_writer
 
 __all__ = [
     "AbandonLimiter",
+    "AbandonedCall",
+    "CallStatistics",
+    "IteratorChannel",
+    "Reader",
     "TooManyAbandoned",
+    "Writer",
     "abandoned_calls",
     "current_default_limiter",
     "current_token",

@@ -12,8 +12,8 @@ import trio.testing
 
 from tests.helpers import PATIENCE, logged
 from trio_abandon import dump, to_thread
-from trio_abandon.to_thread import _operation
-from trio_abandon.to_thread._lane import Lane
+from trio_abandon.to_thread._streams import _operation
+from trio_abandon.to_thread._streams._serial_worker import Lane
 
 from .tools import Steered, cancel_when_blocked, run_until_ctrl_c, until
 

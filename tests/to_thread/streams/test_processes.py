@@ -90,8 +90,8 @@ def leave(call, setup=""):
 
 
 # If the exit waited for a read, it would outlast the test's patience.
-ENDLESS_BOUND = "to_thread._registry.EXIT_WAIT = 1000"
-SHORT_BOUND = "to_thread._registry.EXIT_WAIT = 0.05"
+ENDLESS_BOUND = "from trio_abandon._util import _exit; _exit.EXIT_WAIT = 1000"
+SHORT_BOUND = "from trio_abandon._util import _exit; _exit.EXIT_WAIT = 0.05"
 READS = [
     ("await to_thread.input()", True),
     ("await to_thread.input()", False),
@@ -268,7 +268,7 @@ def test_a_late_yes_does_not_answer_the_next_prompt(poll):
     with trio.move_on_after(0.1):
         await to_thread.input("read the file? ")
     await to_thread.print("too late")
-    if to_thread._files.CAN_POLL:
+    if to_thread._streams._files.CAN_POLL:
         select.select([0], [], [])
     await to_thread.wait_abandoned_done()
     to_thread.stdin().discard_pending()

@@ -53,6 +53,7 @@ def lines():
 
 
 @pytest.mark.parametrize("buffering", [0, -1])
+@pytest.mark.slow
 async def test_a_pipe(buffering):
     source, sink = open_pipe(buffering)
     writes, reads = Impatient(2), Impatient(3)
@@ -79,6 +80,7 @@ async def test_a_pipe(buffering):
     assert sent.count(b"\n") > 100
 
 
+@pytest.mark.slow
 async def test_an_iterator():
     receives, items = Impatient(4), []
     async with to_thread.wrap_iterator(itertools.count()) as channel:
@@ -88,6 +90,7 @@ async def test_an_iterator():
     assert len(items) > 100
 
 
+@pytest.mark.slow
 async def test_print_to_input(poll, monkeypatch):
     read_fd, write_fd = os.pipe()
     prints, inputs = Impatient(5), Impatient(6)

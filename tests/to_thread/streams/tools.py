@@ -132,7 +132,7 @@ def program(body, *, poll=True):
         "import gzip, os, signal, subprocess, sys, trio\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "from trio_abandon import to_thread\n"
-        + ("" if poll else "to_thread._files.CAN_POLL = False\n")
+        + ("" if poll else "to_thread._streams._files.CAN_POLL = False\n")
         + "async def main():\n"
         + textwrap.indent(textwrap.dedent(body), "    ")
         + "\ntrio.run(main)\n"

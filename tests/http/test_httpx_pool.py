@@ -1,0 +1,393 @@
+"""`HedgedTransport` over real sockets: no cancellation costs the pool anything."""
+
+import contextlib
+import gc
+import itertools
+import random
+import ssl
+from functools import partial
+
+import httpcore
+import httpx
+import hypercorn.config
+import hypercorn.trio
+import pytest
+import trio
+import trio.testing
+import trustme
+
+from trio_abandon import Hedger
+from trio_abandon.httpx import HedgedTransport
+
+from ..helpers import PATIENCE
+from .http_server import serve
+
+
+@pytest.fixture(scope="module")
+def authority():
+    return trustme.CA()
+
+
+@pytest.fixture(scope="module")
+def server_tls(authority):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    return context
+
+
+@pytest.fixture(scope="module")
+def client_tls(authority):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.configure_trust(context)
+    return context
+
+
+@pytest.fixture
+def connect(client_tls):
+    """Opens a client that hedges after `delay`, and checks its pool at the end."""
+
+    @contextlib.asynccontextmanager
+    async def connect(server, size, delay=PATIENCE, max_attempts=2, retries=0):
+        limits = httpx.Limits(max_connections=size, keepalive_expiry=None)
+        inner = httpx.AsyncHTTPTransport(
+            verify=client_tls, limits=limits, proxy=server.proxy, retries=retries
+        )
+        hedger = Hedger(budget=5, delay=delay)
+        transport = HedgedTransport(inner, hedger=hedger, max_attempts=max_attempts)
+        async with httpx.AsyncClient(
+            transport=transport, base_url=server.url, timeout=PATIENCE
+        ) as client:
+            client.hedger = hedger
+            yield client
+            pool = inner._pool
+            assert [each for each in pool.connections if not each.is_idle()] == []
+            assert "Requests: 0 active, 0 queued" in repr(pool)
+            await server.wait_connections(len(pool.connections))
+
+    # The collector would close a leaked socket before the server could tell.
+    gc.disable()
+    yield connect
+    gc.enable()
+
+
+@pytest.fixture(params=["plain", "TLS", "TLS through a proxy"])
+def route(request, server_tls):
+    """The options of `serve` for each way to reach a server."""
+    return {
+        "tls": server_tls if "TLS" in request.param else None,
+        "tunnel": 200 if "proxy" in request.param else None,
+    }
+
+
+async def hello(exchange):
+    await exchange.respond(200, "hello")
+
+
+async def endless(exchange):
+    await exchange.start()
+    await trio.sleep_forever()
+
+
+async def ticks(count):
+    for _ in range(count):
+        await trio.lowlevel.checkpoint()
+
+
+async def in_scope(scope, async_fn, *args):
+    with scope:
+        await async_fn(*args)
+
+
+async def test_the_winner_streams_on_and_the_loser_is_disconnected(connect):
+    order, more = itertools.count(), trio.Event()
+    loser_gone = trio.Event()
+
+    async def handler(exchange):
+        if next(order) == 0:
+            try:
+                await trio.sleep_forever()
+            finally:
+                loser_gone.set()
+        await exchange.start()
+        await more.wait()
+        await exchange.write(b"the body")
+        await exchange.end()
+
+    async with serve(handler) as server, connect(server, 2, delay=0) as client:
+        async with client.stream("GET", "/") as response:
+            await loser_gone.wait()
+            more.set()
+            assert await response.aread() == b"the body"
+
+
+async def test_a_failover_gets_the_only_slot_from_a_503(connect):
+    order = itertools.count()
+
+    async def handler(exchange):
+        await exchange.respond(503, f"busy {next(order)}")
+
+    async with serve(handler) as server, connect(server, 1, max_attempts=3) as client:
+        response = await client.get("/")
+    assert (response.status_code, response.text) == (503, "busy 2")
+
+
+async def test_a_dropped_connection_fails_over(connect):
+    order = itertools.count()
+
+    async def handler(exchange):
+        if next(order):
+            await hello(exchange)
+
+    async with serve(handler) as server, connect(server, 1) as client:
+        assert (await client.get("/")).text == "hello"
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_a_cancellation_at_every_tick(connect, route, method):
+    async with serve(hello, **route) as server:
+        for tick in itertools.count():
+            scope = trio.CancelScope()
+            async with connect(server, 1) as client, trio.open_nursery() as nursery:
+                nursery.start_soon(in_scope, scope, client.request, method, "/")
+                await ticks(tick)
+                scope.cancel()
+            if not scope.cancelled_caught:
+                break
+    assert tick > 5
+
+
+async def test_a_cancellation_at_every_step_of_httpcore(connect, route):
+    async def cancelled_at(step):
+        steps = itertools.count()
+
+        async def trace(event, info):
+            if next(steps) == step:
+                scope.cancel()
+
+        async with connect(server, 1) as client:
+            with trio.CancelScope() as scope:
+                await client.get("/", extensions={"trace": trace})
+        return scope.cancel_called
+
+    async with serve(hello, **route) as server:
+        step = 0
+        while await cancelled_at(step):
+            step += 1
+    assert step > 10
+
+
+# Ticks from freeing a slot to cancelling the queue. Trio shuffles the tasks of a tick.
+LEADS = [*range(-30, 10)] * 3
+
+
+async def free_a_slot_and_cancel_the_queue(client, free_the_slot, lead):
+    async def free():
+        await ticks(-lead)
+        await free_the_slot()
+
+    async def wait_in_line(method):
+        with contextlib.suppress(httpx.ProxyError):
+            await client.request(method, "/")
+
+    async with trio.open_nursery() as closer, trio.open_nursery() as queue:
+        for method in ("GET", "POST"):
+            queue.start_soon(wait_in_line, method)
+        await ticks(10)
+        closer.start_soon(free)
+        await ticks(lead)
+        queue.cancel_scope.cancel()
+
+
+@pytest.mark.slow
+async def test_a_queued_request_is_cancelled_as_a_response_closes(connect, route):
+    async with serve(endless, **route) as server:
+        for lead in LEADS:
+            async with connect(server, 1) as client:
+                async with client.stream("GET", "/") as holder:
+                    await free_a_slot_and_cancel_the_queue(client, holder.aclose, lead)
+
+
+@pytest.mark.parametrize(
+    ("ending", "point"),
+    [
+        ("cancelled", "connect_tcp.started"),
+        ("cancelled", "retry.started"),
+        ("its trace raises", "connect_tcp.started"),
+        ("the proxy refuses", "receive_response_headers.started"),
+    ],
+)
+async def test_a_queued_request_is_cancelled_as_another_fails_to_connect(
+    connect, server_tls, ending, point
+):
+    async def trial(client, lead):
+        arrived, go, scope = trio.Event(), trio.Event(), trio.CancelScope()
+
+        async def trace(event, info):
+            if event.endswith(point):
+                arrived.set()
+                await go.wait()
+                if ending == "its trace raises":
+                    raise KeyError(event)
+                if ending == "cancelled":
+                    scope.cancel()
+            elif point == "retry.started" and event.endswith("connect_tcp.started"):
+                raise httpcore.ConnectError
+
+        async def hold():
+            with scope, contextlib.suppress(KeyError, httpx.ProxyError):
+                await client.post("/", extensions={"trace": trace})
+
+        async def release():
+            go.set()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(hold)
+            await arrived.wait()
+            await free_a_slot_and_cancel_the_queue(client, release, lead)
+
+    route = {"tls": server_tls, "tunnel": 503} if "proxy" in ending else {}
+    async with serve(endless, **route) as server:
+        for lead in LEADS:
+            async with connect(server, 1, retries=1) as client:
+                await trial(client, lead)
+
+
+async def test_a_queue_that_runs_out_of_time_to_leave_loses_no_slot(
+    connect, mock_clock
+):
+    async def stall(event, info):
+        if event.endswith("connect_tcp.started"):
+            await trio.sleep_forever()
+
+    async with serve(endless) as server:
+        for _ in range(20):  # Trio shuffles the tasks of a tick
+            async with connect(server, 1) as client, trio.open_nursery() as nursery:
+                for _ in range(3):
+                    nursery.start_soon(
+                        partial(client.post, "/", extensions={"trace": stall})
+                    )
+                await trio.testing.wait_all_tasks_blocked()
+                nursery.cancel_scope.cancel()
+                with trio.CancelScope(shield=True):
+                    await ticks(5)
+                    mock_clock.jump(2)  # as when a great many leave at once
+
+
+async def test_a_flow_of_cancellations_cannot_keep_a_response_from_closing(connect):
+    turns = iter(range(300))
+
+    async def come_and_go(client, patience):
+        for _ in turns:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(client.post, "/")
+                await ticks(patience)
+                nursery.cancel_scope.cancel()
+
+    async with serve(endless) as server, connect(server, 1) as client:
+        async with trio.open_nursery() as nursery:
+            async with client.stream("GET", "/"):
+                for patience in range(2, 12):
+                    nursery.start_soon(come_and_go, client, patience)
+                await ticks(40)
+            assert list(turns)  # which also ends the flow
+
+
+async def test_a_queued_request_leaves_without_waiting_for_a_slot(connect):
+    async with serve(endless) as server, connect(server, 1) as client:
+        async with client.stream("GET", "/"), trio.open_nursery() as nursery:
+            for _ in range(20):
+                nursery.start_soon(client.get, "/")
+            await trio.testing.wait_all_tasks_blocked()
+            nursery.cancel_scope.cancel()
+            await trio.testing.wait_all_tasks_blocked()
+            assert not nursery.child_tasks
+
+
+@pytest.mark.parametrize(
+    "point",
+    [
+        "connect_tcp.complete",
+        "start_tls.started",
+        "start_tls.complete",
+        "headers.started",
+    ],
+)
+async def test_an_error_in_the_callers_trace_leaks_no_socket(
+    connect, server_tls, point
+):
+    async def trace(event, info):
+        if event.endswith(point):
+            raise KeyError(event)
+
+    async with serve(hello, server_tls) as server, connect(server, 1) as client:
+        with pytest.raises(KeyError):
+            await client.get("/", extensions={"trace": trace})
+
+
+async def test_http2_keeps_the_connection_that_winner_and_loser_share():
+    order, stop, config = itertools.count(), trio.Event(), hypercorn.config.Config()
+    config.bind, config.loglevel = ["127.0.0.1:0"], "ERROR"
+
+    async def app(scope, receive, send):
+        if scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                await send({"type": (await receive())["type"] + ".complete"})
+        elif next(order) % 2 == 0:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+        else:
+            await send({"type": "http.response.start", "status": 200})
+            await send({"type": "http.response.body", "body": b"hello"})
+
+    inner = httpx.AsyncHTTPTransport(http1=False, http2=True)
+    transport = HedgedTransport(inner, hedger=Hedger(delay=0.01))
+    async with trio.open_nursery() as nursery:
+        server = partial(hypercorn.trio.serve, app, config, shutdown_trigger=stop.wait)
+        [url] = await nursery.start(server)
+        async with httpx.AsyncClient(transport=transport, timeout=PATIENCE) as client:
+            for _ in range(5):
+                assert (await client.get(url)).text == "hello"
+            [connection] = inner._pool.connections
+            assert connection.info().endswith("HTTP/2, IDLE, Request Count: 10")
+        stop.set()
+
+
+@pytest.mark.slow
+async def test_2000_streaming_calls_with_random_cancellation(connect):
+    rng, numbers = random.Random(0), iter(range(2000))
+    ends = {"read": 0, "closed unread": 0, "cancelled": 0}
+
+    async def handler(exchange):
+        await ticks(rng.choice([0, 0, 5, 60]))
+        await exchange.start(503 if rng.random() < 0.1 else 200)
+        for part in (b"a", b"b", b"c"):
+            await exchange.write(part)
+        await exchange.end()
+
+    async def call(client, cancel_scope):
+        end = "cancelled"
+        try:
+            async with client.stream("GET", "/") as response:
+                if rng.random() < 0.2:
+                    end = "closed unread"
+                else:
+                    assert await response.aread() == b"abc"
+                    end = "read"
+        finally:
+            ends[end] += 1
+        cancel_scope.cancel()
+
+    async def worker(client):
+        for _ in numbers:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(call, client, nursery.cancel_scope)
+                await ticks(rng.randrange(150))
+                nursery.cancel_scope.cancel()
+
+    async with serve(handler) as server, connect(server, 4, delay=0) as client:
+        async with trio.open_nursery() as nursery:
+            for _ in range(4):
+                nursery.start_soon(worker, client)
+    assert sum(ends.values()) == 2000
+    assert min(ends.values()) > 20, ends
+    assert client.hedger.statistics().hedges > 1000

@@ -1,0 +1,408 @@
+import contextlib
+import errno
+import http.client
+import os
+import queue
+import socket
+import ssl
+import sys
+import urllib.request
+import weakref
+
+import httpx
+import pytest
+import requests
+import trustme
+
+from trio_abandon import is_cancellation, to_thread
+from trio_abandon.to_thread._sockets import _watch as _sockets
+
+from ...helpers import PATIENCE, logged, posix_only
+from ..tools import (
+    Gate,
+    abandon,
+    counts,
+    leaves_no_call,  # noqa: F401
+    no_threads,
+    settle,
+    wait_for,
+)
+
+pytestmark = posix_only
+
+
+@pytest.fixture(autouse=True)
+def direct_and_measured(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    # Tracers skip an audit hook unless it asks for them.
+    monkeypatch.setattr(_sockets._audit, "__cantrace__", True, raising=False)
+    yield
+    settle()
+    assert _sockets._owners == {}
+
+
+@pytest.fixture(scope="module")
+def tls(tmp_path_factory):
+    ca = trustme.CA()
+    server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    ca.issue_cert("127.0.0.1").configure_cert(server)
+    path = str(tmp_path_factory.mktemp("ca") / "ca.pem")
+    ca.cert_pem.write_to_path(path)
+    return server, ssl.create_default_context(cafile=path), path
+
+
+class Server:
+    """The test plays the server, one step at a time."""
+
+    def __init__(self, stack):
+        self.stack = stack
+        self.listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.listener.settimeout(PATIENCE)
+        self.address = self.listener.getsockname()
+
+    def url(self, scheme="http"):
+        return f"{scheme}://127.0.0.1:{self.address[1]}/"
+
+    def accept(self, context=None):
+        peer, _ = self.listener.accept()
+        peer.settimeout(PATIENCE)
+        if context is not None:
+            peer = context.wrap_socket(peer, server_side=True)
+        return self.stack.enter_context(peer)
+
+    def connect(self):
+        return self.stack.enter_context(socket.create_connection(self.address))
+
+    def receive(self):
+        with socket.create_connection(self.address) as sock:
+            sock.sendall(b"?")
+            return sock.recv(1)
+
+
+@pytest.fixture
+def server():
+    with contextlib.ExitStack() as stack:
+        yield Server(stack)
+
+
+def read_request(peer):
+    data = b""
+    while not data.endswith(b"\r\n\r\n"):
+        data += (byte := peer.recv(1))
+        assert byte
+
+
+def answer(peer):
+    peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+
+
+def disconnected(peer):
+    try:
+        while peer.recv(65536):
+            pass
+    except (ConnectionError, ssl.SSLError):
+        pass
+    return True  # a connection that stays open raises TimeoutError
+
+
+def intact(ours, peer):
+    ours.sendall(b"x")
+    return peer.recv(1) == b"x"
+
+
+def watched(fn, *args, **options):
+    return to_thread.submit(fn, *args, interrupt_sockets=True, **options)
+
+
+def descriptors():
+    return len(os.listdir("/dev/fd"))
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+@pytest.mark.parametrize("client", ["urllib", "requests", "pooled requests", "httpx"])
+async def test_a_request_ends_and_the_server_sees_it(client, scheme, server, tls):
+    url, context = server.url(scheme), tls[0] if scheme == "https" else None
+    before = descriptors()
+    with requests.Session() as session, httpx.Client(verify=tls[1]) as modern:
+
+        def get():
+            if client == "urllib":
+                return urllib.request.urlopen(url, context=tls[1])
+            if client == "httpx":
+                return modern.get(url, timeout=None)
+            return session.get(url, verify=tls[2])
+
+        def serve():
+            peer = server.accept(context)
+            if client == "pooled requests":
+                read_request(peer)
+                answer(peer)
+            read_request(peer)
+            return peer
+
+        serving = to_thread.submit(serve)
+        if client == "pooled requests":
+            assert get().text == "ok"
+        await abandon(
+            get, when=serving.done, interrupt_sockets=True, wait_on_abandon=PATIENCE
+        )
+        assert counts() == (0, 0, 0)
+        with serving.result() as peer:
+            assert disconnected(peer)
+    assert descriptors() <= before
+
+
+def test_a_tls_handshake_ends(server, tls):
+    future = watched(
+        lambda: urllib.request.urlopen(server.url("https"), context=tls[1])
+    )
+    assert (peer := server.accept()).recv(1)
+    future.cancel()
+    assert disconnected(peer)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux drops the SYN")
+def test_a_connect_that_hangs_ends(server):
+    server.listener.listen(0)
+    server.connect()  # fills the backlog
+    future = watched(server.receive)
+    wait_for(lambda: _sockets._owners)
+    future.cancel()
+    settle()
+
+
+def test_without_the_option_nothing_is_touched(server):
+    got = []
+    watched(abs, 1).result()
+    future = to_thread.submit(server.receive, discard=got.append)
+    (peer := server.accept()).recv(1)
+    future.cancel()
+    peer.send(b"!")
+    settle()
+    assert got == [b"!"]
+
+
+def test_a_call_that_ends_keeps_its_sockets(server):
+    future = watched(server.connect)
+    ours = future.result()
+    assert not future.cancel()
+    assert intact(ours, server.accept())
+
+
+def test_closed_and_dropped_sockets_are_not_held(server):
+    gate, refs = Gate(), []
+
+    def work():
+        for _ in range(200):
+            with socket.create_connection(server.address) as sock:
+                refs.append(weakref.ref(sock))
+        with pytest.raises(OSError, match="Bad file"):
+            sock.connect(server.address)
+        gate()
+
+    before, future = descriptors(), watched(work)
+    for _ in range(200):
+        with server.accept() as peer:
+            assert peer.recv(1) == b""
+    gate.entered.wait(PATIENCE)
+    assert descriptors() <= before
+    assert sum(ref() is not None for ref in refs) == 1
+    assert len(_sockets._owners) < 10
+    future.cancel()
+    gate.open()
+
+
+def test_other_sockets_are_not_touched(server, tls, caplog):
+    gate, made = Gate(), queue.Queue()
+    mine, my_peer = server.connect(), server.accept()
+
+    def work():
+        with socket.create_connection(server.address) as sock:
+            number = sock.fileno()
+        # Its old number now leads to a connection that the worker did not make.
+        other = socket.socket(fileno=os.dup2(mine.fileno(), number))
+        with tls[1].wrap_socket(
+            other, server_hostname="127.0.0.1", do_handshake_on_connect=False
+        ):
+            made.put(socket.socketpair())
+            gate()
+
+    future = watched(work)
+    assert gate.entered.wait(PATIENCE)
+    server.accept()
+    neighbour = watched(server.receive)
+    (peer := server.accept()).recv(1)
+    future.cancel()
+    left, right = made.get()
+    with left, right:
+        assert intact(left, right)
+    assert intact(mine, my_peer)
+    peer.send(b"!")
+    assert neighbour.result(PATIENCE) == b"!"
+    assert logged(caplog) == []
+    gate.open()
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+@pytest.mark.parametrize("also_watched", [False, True])
+def test_a_pooled_connection_goes_to_its_next_sender(also_watched, scheme, server, tls):
+    with requests.Session() as session:
+
+        def get():
+            return session.get(server.url(scheme), verify=tls[2]).text
+
+        gate = Gate()
+        first = watched(lambda: gate(get()))
+        read_request(peer := server.accept(tls[0] if scheme == "https" else None))
+        answer(peer)
+        gate.entered.wait(PATIENCE)
+        second = to_thread.submit(get, interrupt_sockets=also_watched)
+        read_request(peer)
+        first.cancel()
+        gate.open()
+        answer(peer)
+        assert second.result(PATIENCE) == "ok"
+
+
+def test_a_reused_httpx_connection_is_not_seen(server):
+    got = []
+    with httpx.Client(timeout=None) as client:
+        warm_up = to_thread.submit(client.get, server.url())
+        read_request(peer := server.accept())
+        answer(peer)
+        warm_up.result(PATIENCE)
+        future = watched(client.get, server.url(), discard=got.append)
+        read_request(peer)
+        future.cancel()
+        answer(peer)
+        settle()
+    assert got[0].text == "ok"
+
+
+def test_an_abandoned_worker_cannot_retry(server, caplog):
+    gate, errors = Gate(), []
+    pooled = http.client.HTTPConnection(*server.address)
+    pooled.sock, peer = server.connect(), server.accept()
+
+    def work():
+        gate()
+        for attempt in [server.receive, lambda: pooled.request("GET", "/")]:
+            try:
+                attempt()
+            except OSError as exc:
+                errors.append(exc)
+
+    future = watched(work)
+    gate.entered.wait(PATIENCE)
+    future.cancel()
+    gate.open()
+    settle()
+    assert [type(exc) for exc in errors] == [ConnectionAbortedError] * 2
+    assert all(map(is_cancellation, errors))
+    assert intact(pooled.sock, peer)
+
+
+def test_hooks_can_still_connect(server):
+    gate = Gate()
+    future = watched(gate, discard=lambda _: server.connect().sendall(b"x"))
+    gate.entered.wait(PATIENCE)
+    future.cancel()
+    gate.open()
+    assert server.accept().recv(1) == b"x"
+
+
+def pause_after(monkeypatch, method):
+    gate, real = Gate(), getattr(_sockets.SocketWatch, method)
+    monkeypatch.setattr(_sockets.SocketWatch, method, lambda *a: gate(real(*a)))
+    return gate
+
+
+def test_abandoned_between_the_audit_event_and_the_connect(server, monkeypatch):
+    gate, tries = pause_after(monkeypatch, "_use"), []
+    real = _sockets.SocketWatch._shut_down_all
+    monkeypatch.setattr(
+        _sockets.SocketWatch, "_shut_down_all", lambda s: tries.append(1) or real(s)
+    )
+    future = watched(server.receive)
+    gate.entered.wait(PATIENCE)
+    future.cancel()
+    wait_for(lambda: len(tries) > 2)
+    gate.open()
+    settle()
+
+
+def test_no_thread_to_insist_is_logged(server, monkeypatch, caplog):
+    gate = pause_after(monkeypatch, "_use")
+    future = watched(server.connect)
+    gate.entered.wait(PATIENCE)
+    with no_threads():
+        assert future.cancel()
+    assert [level for level, _ in logged(caplog)] == ["ERROR"]
+    gate.open()
+    settle()
+
+
+def test_abandoned_while_tls_takes_over(server, tls, monkeypatch):
+    gate = pause_after(monkeypatch, "_start_tls")
+
+    def work():
+        with socket.create_connection(server.address) as sock:
+            tls[1].wrap_socket(sock, server_hostname="127.0.0.1").close()
+
+    future = watched(work)
+    gate.entered.wait(PATIENCE)
+    future.cancel()
+    assert disconnected(server.accept())
+    gate.open()
+
+
+@pytest.mark.parametrize("reused", [False, True])
+def test_the_worker_closes_just_before_the_duplicate(
+    reused, server, monkeypatch, caplog
+):
+    gate, socks, real = Gate(), [], socket.dup
+    mine, my_peer = server.connect(), server.accept()
+
+    def dup(fd):
+        socks[0].close()
+        if reused:
+            server.stack.callback(os.close, os.dup2(mine.fileno(), fd))
+        return real(fd)
+
+    future = watched(lambda: gate(socks.append(server.connect())))
+    gate.entered.wait(PATIENCE)
+    monkeypatch.setattr(socket, "dup", dup)
+    future.cancel()
+    assert socks[0].fileno() == -1
+    assert intact(mine, my_peer)
+    assert logged(caplog) == []
+    gate.open()
+
+
+def test_no_descriptor_for_the_duplicate_is_logged(server, monkeypatch, caplog):
+    gate, error = Gate(), OSError(errno.EMFILE, "Too many open files")
+
+    def dup(fd):
+        raise error
+
+    future = watched(lambda: gate(server.connect()), on_abandon=gate.open)
+    gate.entered.wait(PATIENCE)
+    monkeypatch.setattr(socket, "dup", dup)
+    assert future.cancel()
+    assert logged(caplog) == [("ERROR", None)]
+    assert "Too many open files" in caplog.text
+
+
+@pytest.mark.parametrize("has_fileno", [False, True])
+def test_stand_ins_for_sockets_keep_working(has_fileno, server):
+    sent, real = [], server.connect()
+
+    class StandIn:
+        sendall = sent.append
+        if has_fileno:
+            fileno = real.fileno
+
+    conn = http.client.HTTPConnection(*server.address)
+    conn.sock = StandIn()
+    watched(conn.send, b"hello").result(PATIENCE)
+    assert sent == [b"hello"]

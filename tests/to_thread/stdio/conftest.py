@@ -1,0 +1,1 @@
+from ..streams.fixtures import no_worker_is_left, poll  # noqa: F401

@@ -1,0 +1,119 @@
+"""Forking one subtask for each item of a lazy input, a limited number at a time."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import AsyncIterable, Callable, Iterable
+from types import AsyncGeneratorType
+from typing import Any, Generic, NoReturn, TypeVar, final
+
+from trio.lowlevel import (
+    ParkingLot,
+    checkpoint_if_cancelled,
+    disable_ki_protection,
+    enable_ki_protection,
+)
+
+from ..._util._checks import call_async, check_callable, check_count, name_of
+from .._scope import Scope
+from .._subtask import Subtask
+from ._fork_all import indexed_name
+
+ItemT_co = TypeVar("ItemT_co", covariant=True)
+T_co = TypeVar("T_co", covariant=True)
+
+
+@final
+class ItemSubtask(Subtask[T_co], Generic[ItemT_co, T_co]):
+    """A `Subtask` that knows its input."""
+
+    __slots__ = ("_item",)
+
+    def __init__(self, name: str, item: ItemT_co) -> None:
+        super().__init__(name)
+        self._item = item
+
+    @property
+    def item(self) -> ItemT_co:
+        """The item that the function was called with."""
+        return self._item
+
+
+class Feed:
+    """An item takes a slot before it is pulled, and keeps it until `free_slot`."""
+
+    def __init__(
+        self,
+        async_fn: Callable[[Any], object],
+        items: Iterable[Any] | AsyncIterable[Any],
+        limit: int,
+    ) -> None:
+        check_callable("async_fn", async_fn)
+        check_count("limit", limit)
+        self._async_fn = async_fn
+        self._items: Any
+        self._is_async = isinstance(items, AsyncIterable)
+        try:
+            self._items = aiter(items) if self._is_async else iter(items)  # type: ignore[arg-type]
+        except TypeError as exc:
+            raise TypeError(
+                f"items must be an iterable or an async iterable, not {items!r}"
+            ) from exc
+        self._limit = limit
+        self._lot = ParkingLot()
+        self.slots_taken = 0
+
+    @enable_ki_protection
+    def free_slot(self) -> None:
+        self.slots_taken -= 1
+        self._lot.unpark()
+
+    @disable_ki_protection  # the input is the user's code, and may block
+    async def run(self, scope: Scope[Any]) -> None:
+        index = 0
+        try:
+            while True:
+                if self.slots_taken == self._limit:
+                    await self._lot.park()
+                # Never pull an item that could only be thrown away.
+                await checkpoint_if_cancelled()
+                try:
+                    if self._is_async:
+                        item = await anext(self._items)
+                    else:
+                        item = next(self._items)
+                except (StopIteration, StopAsyncIteration):
+                    return
+                self._fork(scope, item, index)
+                del item
+                index += 1
+        finally:
+            # A cancellation that lands inside the generator ends it, so one that
+            # lands outside does too. Left to the collector, it would warn.
+            if isinstance(self._items, AsyncGeneratorType):
+                await self._items.aclose()
+
+    @enable_ki_protection
+    def _fork(self, scope: Scope[Any], item: object, index: int) -> None:
+        if not scope._is_open():
+            return
+        try:
+            coro = call_async("async_fn", self._async_fn, (item,))
+            name = indexed_name(coro, index)
+        except Exception as exc:
+            if not index and _is_refusal(exc):
+                scope._abort(exc)  # no work has started: this is a bad argument
+                return
+            coro, name = _fail(exc), f"{name_of(self._async_fn)}[{index}]"
+        self.slots_taken += 1
+        scope._start(ItemSubtask(name, item), coro)
+
+
+def _is_refusal(exc: Exception) -> bool:
+    """Whether the call itself was wrong, as opposed to code that ran in it."""
+    *_, (frame, _) = traceback.walk_tb(exc.__traceback__)
+    return isinstance(exc, TypeError) and frame.f_code is call_async.__code__
+
+
+async def _fail(exc: Exception) -> NoReturn:
+    raise exc

@@ -1,0 +1,59 @@
+"""Keeping Ctrl-C out of our bookkeeping, and letting it into the user's code.
+
+Inside a Trio run, our entry points carry ``@enable_ki_protection``. That would cover
+the user's code under them too, which could then not be interrupted: call such code
+through the two functions here. Where no run is active, `HoldCtrlC` protects.
+"""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Awaitable, Callable
+from types import FrameType
+from typing import TypeVar, TypeVarTuple
+
+from trio.lowlevel import disable_ki_protection
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+
+@disable_ki_protection
+def call_interruptibly(fn: Callable[[*Ts], T], *args: *Ts) -> T:
+    return fn(*args)
+
+
+@disable_ki_protection
+async def await_interruptibly(async_fn: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
+    return await async_fn(*args)
+
+
+class HoldCtrlC:
+    """Put off a `KeyboardInterrupt` until the block ends. A second one gets through.
+
+    As in Trio, only Python's default handler is replaced.
+    """
+
+    _installed = False
+    _pending = False
+
+    def __enter__(self) -> None:
+        if (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        ):
+            self._installed = True
+            signal.signal(signal.SIGINT, self)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self._pending:
+            self.__exit__()
+        self._pending = True
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._installed and signal.getsignal(signal.SIGINT) is self:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self._pending:
+            self._pending = False
+            raise KeyboardInterrupt

@@ -1,0 +1,15 @@
+"""Handling exceptions that are not ours."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+
+def raise_as_is(exc: BaseException) -> NoReturn:
+    """Raise from an ``__exit__`` without chaining to the error that `exc` replaces."""
+    context = exc.__context__
+    try:
+        raise exc
+    finally:
+        object.__setattr__(exc, "__context__", context)  # it may be a frozen class
+        del exc, context  # this frame is in the traceback: leave no cycle

@@ -1,0 +1,193 @@
+"""`run_sync`: a blocking call that a cancelled task can walk away from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from inspect import CO_COROUTINE
+from types import FunctionType, MethodType
+from typing import Any, TypeVar, TypeVarTuple
+
+import trio
+from trio import current_effective_deadline
+from trio.lowlevel import (
+    checkpoint_if_cancelled,
+    current_clock,
+    current_task,
+    enable_ki_protection,
+)
+from trio.to_thread import run_sync as trio_run_sync
+
+from ..._cancel._errors import cancel_reason
+from ..._cancel._latch import Latch
+from ..._util._checks import (
+    check_number,
+    check_sync_fn,
+    check_type,
+    name_of,
+    require_trio,
+)
+from ._call import Call
+from ._hooks import NO_HOOKS, make_hooks
+from ._limiter import AbandonLimiter, TooManyAbandoned, _default
+from ._registry import add, lock
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+
+@enable_ki_protection
+async def run_sync(
+    sync_fn: Callable[[*Ts], T],
+    *args: *Ts,
+    on_abandon: Callable[[], object] | None = None,
+    repeat_every: float | None = None,
+    discard: Callable[[T], object] | None = None,
+    wait_on_abandon: float = 0,
+    interrupt_sockets: bool = False,
+    limiter: AbandonLimiter | trio.CapacityLimiter | None = None,
+    thread_name: str | None = None,
+) -> T:
+    """Run ``sync_fn(*args)`` in a worker thread, and leave at once if cancelled.
+
+    A call that has not started never starts. One that has is *abandoned*: Python
+    cannot stop a thread, so it runs on and **keeps its side effects**. Its
+    `current_token` is cancelled, and an error that it raises is logged at INFO.
+
+    Context variables and `trio.from_thread` work as under `trio.to_thread.run_sync`
+    with ``abandon_on_cancel=True``.
+
+    Args:
+        on_abandon: Frees the worker, as ``conn.interrupt`` does. It runs on another
+            thread, so it may block. None starts after the worker has ended.
+        repeat_every: Run `on_abandon` again after this many seconds, until the worker
+            ends. An interrupt can be lost if it comes before the blocking call.
+        discard: Gets a value that the caller missed, off the Trio thread, even after
+            the run has ended.
+        wait_on_abandon: Before leaving, wait this long at most, shielded, for the
+            worker and the hooks. A shared resource is safe to reuse only after both.
+        interrupt_sockets: On abandonment, shut down the sockets that the worker
+            connected or sent HTTP on. That includes one that it has put in a shared
+            ``httpx.Client``'s pool, even while another thread uses it.
+        limiter: By default `current_default_limiter`. A `trio.CapacityLimiter` is held
+            until the thread ends, as in Trio.
+        thread_name: Names the thread, and the call in `abandoned_calls`.
+
+    Raises:
+        TooManyAbandoned: The limiter is at ``max_abandoned``.
+    """
+    # Each check looks before it calls: together they would cost more than the rest.
+    fn = sync_fn.__func__ if type(sync_fn) is MethodType else sync_fn
+    if type(fn) is FunctionType and not fn.__code__.co_flags & CO_COROUTINE:
+        name = fn.__qualname__
+    else:
+        check_sync_fn("sync_fn", sync_fn)
+        name = name_of(sync_fn)
+    hooks = NO_HOOKS
+    if (
+        on_abandon is not None
+        or repeat_every is not None
+        or discard is not None
+        or interrupt_sockets
+    ):
+        hooks = make_hooks(on_abandon, repeat_every, discard, interrupt_sockets)
+    if wait_on_abandon != 0:
+        check_number("wait_on_abandon", wait_on_abandon)
+    if thread_name is not None:
+        check_type("thread_name", thread_name, str)
+        name = thread_name
+    if limiter is None:
+        limiter = _default
+    if isinstance(limiter, AbandonLimiter):
+        call = Call(sync_fn, args, name, hooks, limiter)
+        slot: Any = _OwnSlot()
+        slot.call = call
+    elif isinstance(limiter, trio.CapacityLimiter):
+        call = Call(sync_fn, args, name, hooks, None)
+        slot = _TrioSlot(call, limiter)
+    else:
+        raise TypeError(
+            "limiter must be an AbandonLimiter or a trio.CapacityLimiter,"
+            f" not {limiter!r}"
+        )
+    try:
+        call.task = task = current_task()
+    except RuntimeError:
+        require_trio("to_thread.run_sync()")
+        raise
+    if (deadline := current_effective_deadline()) != math.inf:
+        call.deadline = (current_clock().current_time, deadline)
+
+    try:
+        # Only Trio's own workers can use `trio.from_thread`.
+        await trio_run_sync(
+            call.work, abandon_on_cancel=True, limiter=slot, thread_name=name
+        )
+    except BaseException as exc:
+        call.abandon(cancel_reason(exc) or type(exc).__name__, f"task {task.name!r}")
+        if wait_on_abandon and call.abandoned and not isinstance(exc, GeneratorExit):
+            with trio.move_on_after(wait_on_abandon, shield=True):
+                await call.done.wait()
+        raise
+    result = call.take()
+    assert result is not None
+    if result[1] is None:
+        value: T = result[0]
+        return value
+    try:
+        raise result[1]
+    finally:
+        del result  # this frame is in the traceback: leave no cycle
+
+
+class _OwnSlot:
+    """Stands in for Trio's limiter, and does not yield when a slot is free."""
+
+    __slots__ = ("_refusal", "_served", "call")
+
+    call: Call
+
+    async def acquire_on_behalf_of(self, borrower: object) -> None:
+        with lock:  # keeps `_admit` out until there is a latch
+            call, limiter = self.call, self.call.limiter
+            assert limiter is not None
+            call.admitted = limiter._request(call, self._admit)
+            add(call)
+            if call.admitted:
+                return
+            self._served: Latch[bool] = Latch()
+        await self._served.wait()
+        if self._refusal is not None:
+            raise TooManyAbandoned(self._refusal)
+        await checkpoint_if_cancelled()
+
+    def _admit(self, refusal: TooManyAbandoned | None) -> None:
+        # The error itself would be in a cycle with its traceback.
+        self._refusal = None if refusal is None else str(refusal)
+        self._served.set(True)
+
+    def release_on_behalf_of(self, borrower: object) -> None:
+        """The call gives its slot back itself, even after the run has ended."""
+
+
+class _TrioSlot:
+    """Keeps the books around the user's `trio.CapacityLimiter`."""
+
+    __slots__ = ("_call", "_limiter")
+
+    def __init__(self, call: Call, limiter: trio.CapacityLimiter) -> None:
+        self._call = call
+        self._limiter = limiter
+
+    async def acquire_on_behalf_of(self, borrower: object) -> None:
+        self._call.request(lambda _: None)
+        await self._limiter.acquire_on_behalf_of(borrower)
+        try:
+            await checkpoint_if_cancelled()
+        except BaseException:
+            self._limiter.release_on_behalf_of(borrower)
+            raise
+        self._call.admitted = True
+
+    def release_on_behalf_of(self, borrower: object) -> None:
+        self._limiter.release_on_behalf_of(borrower)

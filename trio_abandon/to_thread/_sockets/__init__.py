@@ -1,0 +1,1 @@
+"""``interrupt_sockets``: freeing a worker that is blocked on a socket."""

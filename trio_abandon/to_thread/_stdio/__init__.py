@@ -1,0 +1,1 @@
+"""The standard streams, `input` and `print`. Uses `_streams`."""

@@ -1,0 +1,220 @@
+"""`stdout`, `stderr` and `print`."""
+
+from __future__ import annotations
+
+import builtins
+import codecs
+import io
+import os
+import selectors
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import outcome
+import trio
+from trio.lowlevel import Abort, RaiseCancelT, enable_ki_protection
+
+from ..._cancel._latch import TrioListener
+from ..._util._checks import check_sync_fn, require_trio
+from .._calls._registry import lock
+from .._streams import _files
+from .._streams._files import describe, poll, write_all
+from .._streams._guard import unless_closed
+from .._streams._operation import Operation
+from .._streams._serial_worker import Lane
+from .._streams._writer import Writer
+from ._fair_lock import Turns
+
+# Both are keyed by process too: a forked child must not queue behind its parent.
+_writers: dict[tuple[int, str], Writer] = {}
+# By a file's id. Its tasks and its worker hold the queue, and they hold the file.
+_queues: weakref.WeakValueDictionary[tuple[int, int], Turns]
+_queues = weakref.WeakValueDictionary()
+
+
+class TextWritable(Protocol):
+    def write(self, text: str, /) -> object: ...
+
+
+def stdout() -> Writer:
+    """Return the process's stream of bytes to `sys.stdout`.
+
+    It is a stream as from `wrap_writer`, good across `trio.run` calls, and it follows
+    `sys.stdout` when that is replaced. Closing it leaves the descriptor open, and the
+    next call returns a new stream.
+    """
+    return _standard_writer("stdout")
+
+
+def stderr() -> Writer:
+    """Return the process's stream of bytes to `sys.stderr`. See `stdout`."""
+    return _standard_writer("stderr")
+
+
+@enable_ki_protection
+def _standard_writer(name: str) -> Writer:
+    key = os.getpid(), name
+    with lock:
+        if key not in _writers or _writers[key]._lane.closed.get():
+            _writers[key] = _new_writer(name)
+        return _writers[key]
+
+
+def _new_writer(name: str) -> Writer:
+    lane = Lane(f"to_thread.{name}()", None, writes=True, capped=False)
+    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+
+    def write(file: Any, data: bytes) -> None:
+        if hasattr(file, "buffer"):
+            _write_bytes(file, data)
+        else:
+            _write_text(file, decoder.decode(data))
+
+    async def start_write(data: bytes) -> None:
+        file = getattr(sys, name)
+        if file is not None:
+            await unless_closed(lane, _start_in_turn, lane, write, file, data)
+
+    return Writer(lane, start_write)
+
+
+async def print(
+    *objects: object,
+    sep: str | None = " ",
+    end: str | None = "\n",
+    file: TextWritable | None = None,
+    flush: bool = True,
+) -> None:
+    """Like the built-in `print`, but wait for a slow reader without blocking Trio.
+
+    It always flushes, whatever `flush` says. Concurrent calls queue, in order, and
+    never interleave. Errors are the built-in's own, such as `BrokenPipeError`.
+
+    If it raises `trio.Cancelled`, nothing was written. A cancellation that comes once
+    the write has begun makes it *return* at once: the whole text is still written, and
+    the next checkpoint raises.
+    """
+    require_trio("to_thread.print()")
+    text = io.StringIO()
+    builtins.print(*objects, sep=sep, end=end, file=text)
+    if file is None:
+        file = sys.stdout
+    elif not hasattr(file, "write"):
+        raise TypeError(f"file must have a write() method, and {file!r} has none")
+    else:
+        check_sync_fn("file.write", file.write)
+    if file is None:  # no console
+        await trio.lowlevel.checkpoint()
+    else:
+        await write_and_wait(file, text.getvalue())
+
+
+@enable_ki_protection
+async def write_and_wait(file: Any, text: str) -> None:
+    capped = file is not sys.stdout and file is not sys.stderr
+    lane = Lane(f"to_thread.print({describe(file)})", None, writes=True, capped=capped)
+    operation = await _start_in_turn(lane, _print, file, text)
+    interrupt = await _wait_or_return(operation)
+    if interrupt is None:
+        error = lane.recover()
+    else:
+        operation.leave(interrupt)
+        lane.unseen.log_from_now_on()
+        error = None if isinstance(interrupt, trio.Cancelled) else interrupt
+    try:
+        if error is not None:
+            raise error
+    finally:
+        del error, interrupt  # this frame is in the traceback: leave no cycle
+
+
+def queue_for(file: object) -> Turns:
+    with lock:
+        return _queues.setdefault((os.getpid(), id(file)), Turns())
+
+
+async def _start_in_turn(
+    lane: Lane, write: Callable[[Any, Any], None], file: object, data: object
+) -> Operation:
+    queue = queue_for(file)
+    ticket = await queue.take()
+    try:
+        operation = lane.start(write, file, data)
+    except BaseException:
+        queue.give_back(ticket)
+        raise
+    operation.ready.add(ticket, lambda _: queue.give_back(ticket))
+    return operation
+
+
+async def _wait_or_return(operation: Operation) -> BaseException | None:
+    """Wait for `operation`, or return what would have interrupted the wait.
+
+    `trio.Cancelled` must mean that nothing was sent, so it is not thrown into the task.
+    """
+    operation.task = task = trio.lowlevel.current_task()
+    asleep = False
+
+    def abort(raise_cancel: RaiseCancelT) -> Abort:
+        listener.close()
+        interrupt = outcome.capture(raise_cancel).error
+        trio.lowlevel.reschedule(task, outcome.Value(interrupt))
+        return Abort.FAILED
+
+    def wake() -> None:
+        if asleep:
+            trio.lowlevel.reschedule(task, outcome.Value(None))
+
+    listener = TrioListener(operation.ready, wake)
+    if operation.ready.get():
+        listener.close()
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        return None
+    asleep = True
+    result: BaseException | None = await trio.lowlevel.wait_task_rescheduled(abort)
+    return result
+
+
+# In the worker.
+
+
+def _print(file: Any, text: str) -> None:
+    # A thread that is stuck inside `sys.stdout` hangs the interpreter's exit, so go
+    # around it where we know what it would write. We do not where there is a BOM.
+    if (
+        type(file) is io.TextIOWrapper
+        and _is_standard(file)
+        and not "".encode(file.encoding)
+    ):
+        text = text.replace("\n", os.linesep)
+        _write_bytes(file, text.encode(file.encoding, file.errors or "strict"))
+    else:
+        _write_text(file, text)
+
+
+def _write_bytes(file: Any, data: bytes) -> None:
+    _wait_for_room(file, data)
+    file.flush()  # what the built-in has printed goes first
+    write_all(file.buffer, data)
+
+
+def _write_text(file: Any, text: str) -> None:
+    _wait_for_room(file, text)
+    file.write(text)
+    if hasattr(file, "flush"):
+        file.flush()
+
+
+def _wait_for_room(file: Any, data: bytes | str) -> None:
+    """If the pipe is full, be stuck here and not with the file's lock."""
+    if _files.CAN_POLL and data and _is_standard(file):
+        poll(file, selectors.EVENT_WRITE)
+
+
+def _is_standard(file: Any) -> bool:
+    try:
+        return file.fileno() in (1, 2)
+    except (AttributeError, OSError, ValueError):
+        return False

@@ -1,0 +1,1 @@
+"""Blocking files and iterators as Trio streams and channels. Uses `_calls`."""

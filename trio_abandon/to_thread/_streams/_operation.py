@@ -1,0 +1,116 @@
+"""One read, write or close: a `Call` whose result outlives a cancelled caller."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable
+
+from trio.lowlevel import current_task, start_thread_soon
+
+from ..._cancel._errors import cancel_reason
+from ..._cancel._latch import Latch
+from ..._cancel._token import CancelToken
+from ..._util._log import logger
+from .._calls._call import Call
+from .._calls._hooks import Hooks
+from .._calls._limiter import AbandonLimiter
+from .._calls._registry import lock
+from ._stream_exit import flush_standard_streams, text_files_to_keep
+
+#: A read may idle for days, so streams take no running slot from anyone. Each running
+#: operation has a stream of its own, which leaves only the abandoned ones to cap.
+limiter = AbandonLimiter(max_running=math.inf)
+
+
+class Operation(Call):
+    """Runs `step`, which keeps its own result and does not raise.
+
+    Unlike a plain call, it always runs once it is started, even if it is abandoned
+    first: a write has been promised by then, and a close is owed.
+    """
+
+    def __init__(
+        self,
+        step: Callable[[], None],
+        name: str,
+        hooks: Hooks,
+        stream_token: CancelToken,
+        *,
+        file: object,
+        drains: bool,
+        refusable: bool,
+    ) -> None:
+        super().__init__(
+            self._steps, (step,), name, hooks, limiter if refusable else None
+        )
+        #: Set when the worker is out of the file.
+        self.ready: Latch[bool] = Latch()
+        self._begun: Latch[bool] = Latch()
+        self._stream_token = stream_token
+        self._file = file
+        self._drains = drains
+        self._pid = os.getpid()
+        self._takes_more = True
+        self._last_step: Callable[[], None] | None = None
+
+    def worker_token(self) -> CancelToken:
+        # Abandoning cancels `token`. A generator that sleeps on `current_token()` would
+        # die of one impatient reader, so the worker sees the stream's token instead.
+        return self._stream_token
+
+    def launch(self) -> None:
+        """Start it, or raise `TooManyAbandoned` or the OS's refusal of a thread."""
+        self.request(lambda _: None)
+        self.admitted = True
+        try:
+            # Not `start`: naming the thread would be a tenth of a small read's cost.
+            start_thread_soon(self.work, self._settle)
+        except BaseException:
+            self.withdraw()
+            raise
+
+    def _steps(self, step: Callable[[], None]) -> None:
+        self._begun.set(True)
+        step()
+        with lock:
+            self._takes_more = False
+        if self._last_step is not None:
+            self._drains = True
+            self._last_step()
+
+    def _settle(self, _: object) -> None:
+        self.take()
+        self.ready.set(True)
+
+    def append(self, step: Callable[[], None]) -> bool:
+        """Have the worker run `step` too, once it is free. False if it is too late."""
+        with lock:
+            if self._takes_more:
+                self._last_step = step
+            return self._takes_more
+
+    def lost_in_fork(self) -> bool:
+        return not self.ready.get() and self._pid != os.getpid()
+
+    def leave(self, why: BaseException | str) -> None:
+        """Abandon it, unless it has ended."""
+        if isinstance(why, BaseException):
+            reason = cancel_reason(why) or type(why).__name__
+        else:
+            reason = why
+        # A call that is abandoned before it starts never runs. Its thread is already
+        # on the way, so this waits for the OS's scheduler and not for the file.
+        self._begun.wait_sync()
+        self.task: object = None  # `abandon` does nothing the second time
+        self.abandon(reason, f"task {current_task().name!r}")
+
+    def wait_for_cleanup(self, deadline: float) -> None:
+        super().wait_for_cleanup(deadline)
+        if self._drains and not self.ready.wait_sync(
+            max(0, deadline - time.monotonic())
+        ):
+            logger.info("%r was still stuck at exit", self.name)
+            flush_standard_streams(self.ready)
+        self._kept = text_files_to_keep(self._file)  # for as long as the worker lives

@@ -1,0 +1,117 @@
+"""`wrap_writer`: a send stream over a blocking binary file."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from ._files import check_binary_file, describe, write_all
+from ._guard import Guard, closes_on_abandon
+from ._serial_worker import Lane
+
+
+class Writable(Protocol):
+    def write(self, data: bytes, /) -> object: ...
+
+
+class Writer(trio.abc.SendStream):
+    """What `wrap_writer`, `stdout` and `stderr` return."""
+
+    def __init__(
+        self,
+        lane: Lane,
+        start_write: Callable[[bytes], Awaitable[None]],
+        close_on_abandon: bool = False,
+    ) -> None:
+        self._lane = lane
+        self._start_write = start_write
+        self._guard = Guard(lane, close_on_abandon)
+
+    @enable_ki_protection
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        """Wait for the previous write to end, then accept all of `data`.
+
+        If it returns, the data will be written, in order. If it is cancelled, none of
+        it is, so it is safe to retry. An error in the write shows at the next call.
+        """
+        if type(data) is not bytes:  # copy it, since the caller may change it
+            try:
+                data = memoryview(data).tobytes()
+            except TypeError:
+                raise TypeError(
+                    f"data must be bytes-like, not {type(data).__name__}"
+                ) from None
+        with self._guard:
+            await self._drain()
+            if data:
+                await self._start_write(data)
+
+    @enable_ki_protection
+    async def flush(self) -> None:
+        """Wait until all accepted data has been written, and the file flushed.
+
+        If cancelled, the write goes on.
+        """
+        with self._guard:
+            await self._drain()
+
+    @enable_ki_protection
+    async def wait_send_all_might_not_block(self) -> None:
+        """Wait until `send_all` would accept data at once. The same as `flush`."""
+        await self.flush()
+
+    async def _drain(self) -> None:
+        await self._lane.wait()
+        self._lane.raise_if_failed()
+
+    @enable_ki_protection
+    async def aclose(self) -> None:
+        """Wait for the accepted data, and close the file off the Trio thread.
+
+        If cancelled it leaves at once, and the worker still writes and closes.
+
+        Raises:
+            trio.BrokenResourceError: A write that no call has reported failed, or
+                the close did.
+        """
+        await self._lane.aclose()
+
+
+def wrap_writer(
+    file: Writable,
+    *,
+    close_on_abandon: bool = False,
+    on_abandon: Callable[[], object] | None = None,
+) -> Writer:
+    """Wrap a blocking binary file in a `trio.abc.SendStream` that never half sends.
+
+    ``send_all`` is all or nothing, and the stream holds the data of one such call at
+    most. The file is flushed after each write. A write's error shows at the next call
+    and stays, as a `trio.BrokenResourceError` from it; if no call comes, it is logged.
+    Accepted data gets a bounded drain when the interpreter exits. The stream owns the
+    file from here on.
+
+    Args:
+        close_on_abandon: A cancelled call closes the stream for good, and the file
+            once its worker is free.
+        on_abandon: Frees the worker, as a socket's ``shutdown`` or a process's ``kill``
+            does. It runs once, on another thread, when a call is cancelled. It implies
+            `close_on_abandon`.
+    """
+    check_binary_file(file, "write", "pass its .buffer, or use to_thread.print()")
+    close_on_abandon = closes_on_abandon(close_on_abandon, on_abandon)
+    lane = Lane(
+        f"wrap_writer({describe(file)})",
+        file,
+        writes=True,
+        close=getattr(file, "close", None),
+        on_abandon=on_abandon,
+    )
+
+    async def start_write(data: bytes) -> None:
+        lane.start(write_all, file, data)
+
+    return Writer(lane, start_write, close_on_abandon)
