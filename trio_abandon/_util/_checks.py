@@ -7,10 +7,12 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Coroutine
-from types import CoroutineType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from trio.lowlevel import in_trio_run, in_trio_task
+
+from ._errors import safe_repr
 
 
 def require_trio(what: str, *, task: bool = True) -> None:
@@ -24,16 +26,16 @@ def require_trio(what: str, *, task: bool = True) -> None:
 
 def check_type(name: str, value: object, expected: type) -> None:
     if not isinstance(value, expected):
-        raise TypeError(f"{name} must be a {expected.__name__}, not {value!r}")
+        raise TypeError(f"{name} must be a {expected.__name__}, not {safe_repr(value)}")
 
 
 def check_number(name: str, value: object, *, positive: bool = False) -> None:
     """Accept a time, rate or amount: not negative and not NaN."""
     if isinstance(value, bool) or not isinstance(value, (int, float)):
-        raise TypeError(f"{name} must be a number, not {value!r}")
+        raise TypeError(f"{name} must be a number, not {safe_repr(value)}")
     if not (value > 0 if positive else value >= 0):
         bound = "more than 0" if positive else "0 or more"
-        raise ValueError(f"{name} must be {bound}, not {value!r}")
+        raise ValueError(f"{name} must be {bound}, not {safe_repr(value)}")
     if isinstance(value, int) and value > sys.float_info.max:
         raise ValueError(f"{name} is too large for a float: use math.inf")
 
@@ -41,17 +43,17 @@ def check_number(name: str, value: object, *, positive: bool = False) -> None:
 def check_finite(name: str, value: float, *, positive: bool = False) -> None:
     check_number(name, value, positive=positive)
     if value == math.inf:
-        raise ValueError(f"{name} must be finite, not {value!r}")
+        raise ValueError(f"{name} must be finite, not {safe_repr(value)}")
 
 
 def check_count(name: str, value: object, *, allow_inf: bool = False) -> None:
     """Accept an integer of 1 or more."""
-    if allow_inf and value == math.inf:
+    if allow_inf and isinstance(value, float) and value == math.inf:
         return
     if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an int, not {value!r}")
+        raise TypeError(f"{name} must be an int, not {safe_repr(value)}")
     if value < 1:
-        raise ValueError(f"{name} must be 1 or more, not {value!r}")
+        raise ValueError(f"{name} must be 1 or more, not {safe_repr(value)}")
 
 
 def check_callable(name: str, fn: object) -> None:
@@ -60,10 +62,10 @@ def check_callable(name: str, fn: object) -> None:
     if isinstance(fn, Coroutine):
         fn.close()  # or "never awaited" would follow this error
         raise TypeError(
-            f"{name} must be a function, not the coroutine object {fn!r}:"
+            f"{name} must be a function, not the coroutine object {safe_repr(fn)}:"
             " pass fn, not fn(...)"
         )
-    raise TypeError(f"{name} must be a function, not {fn!r}")
+    raise TypeError(f"{name} must be a function, not {safe_repr(fn)}")
 
 
 def check_callables(name: str, fns: tuple[object, ...]) -> None:
@@ -78,7 +80,7 @@ def check_callables(name: str, fns: tuple[object, ...]) -> None:
 
 def check_sync_fn(name: str, fn: object) -> None:
     check_callable(name, fn)
-    if inspect.iscoroutinefunction(fn):
+    if _is(inspect.iscoroutinefunction, fn):
         raise _not_sync(name, fn)
 
 
@@ -89,6 +91,48 @@ def call_sync(name: str, fn: Callable[..., Any], *args: object) -> Any:
         result.close()
         raise _not_sync(name, fn)
     return result
+
+
+def check_hook(name: str, fn: object, *, allow_async: bool = False) -> None:
+    """Accept a function that does its work when called, as a generator's does not."""
+    (check_callable if allow_async else check_sync_fn)(name, fn)
+    if _is(inspect.isgeneratorfunction, fn) or _is(inspect.isasyncgenfunction, fn):
+        raise _never_runs(name, fn)
+
+
+def call_hook(name: str, fn: Callable[..., Any], *args: object) -> Any:
+    """Call a sync hook, and refuse a hidden coroutine or generator."""
+    result = call_sync(name, fn, *args)
+    check_hook_result(name, fn, args, result)
+    return result
+
+
+def check_hook_result(
+    name: str, fn: object, args: tuple[object, ...], result: object
+) -> None:
+    """Refuse what `check_hook` cannot see, such as a ``lambda`` around a generator."""
+    kind = type(result)
+    if (kind is GeneratorType or kind is AsyncGeneratorType) and not any(
+        result is arg for arg in args
+    ):
+        raise _never_runs(name, fn)
+
+
+def _is(test: Callable[[object], bool], fn: object) -> bool:
+    """Apply one of `inspect`'s tests, which look up attributes that may raise."""
+    try:
+        return test(fn) or (
+            not isinstance(fn, type) and test(type(fn).__call__)  # a callable object
+        )
+    except Exception:
+        return False
+
+
+def _never_runs(name: str, fn: object) -> TypeError:
+    return TypeError(
+        f"{name} must be a plain function, but {name_of(fn)!r} is a generator function,"
+        " whose body would never run"
+    )
 
 
 def _not_sync(name: str, fn: object) -> TypeError:
@@ -116,4 +160,8 @@ def call_async(
 def name_of(fn: object) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
-    return str(getattr(fn, "__qualname__", type(fn).__qualname__))
+    try:
+        name = fn.__qualname__  # type: ignore[attr-defined]
+    except Exception:  # an object's `__getattr__` may raise anything
+        name = None
+    return name if type(name) is str else type(fn).__qualname__

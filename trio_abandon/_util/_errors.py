@@ -1,4 +1,4 @@
-"""Handling exceptions that are not ours."""
+"""Handling errors and values that are not ours, whose methods may do anything."""
 
 from __future__ import annotations
 
@@ -13,3 +13,11 @@ def raise_as_is(exc: BaseException) -> NoReturn:
     finally:
         object.__setattr__(exc, "__context__", context)  # it may be a frozen class
         del exc, context  # this frame is in the traceback: leave no cycle
+
+
+def safe_repr(value: object) -> str:
+    """The `repr`, or the default one if that raises."""
+    try:
+        return repr(value)
+    except Exception:
+        return object.__repr__(value)
