@@ -20,6 +20,7 @@ from .._util._log import logger
 from ._budget import Budget
 from ._estimate import DelayEstimate
 from ._pacer import Pacer
+from ._pause import Pause
 
 T = TypeVar("T")
 
@@ -103,6 +104,7 @@ class Hedger:
         self._min_delay = min_delay
         self._max_delay = max_delay
         self._on_hedge = on_hedge
+        self._pause = Pause.lasting(0)
         self._calls = self._hedges = self._failovers = self._wins = self._denied = 0
 
     def __repr__(self) -> str:
@@ -126,6 +128,16 @@ class Hedger:
             self._denied,
             self._delay(),
         )
+
+    def pause(self, seconds: float) -> None:
+        """Start no extra attempt, not even a failover, for `seconds`.
+
+        First attempts go on, and so do those that are running. A shorter pause never
+        cuts a longer one short.
+        """
+        check_number("seconds", seconds)
+        if seconds > self._pause.remaining():
+            self._pause = Pause.lasting(seconds)
 
     @enable_ki_protection
     async def run(
@@ -172,7 +184,7 @@ class _Call(Pacer):
         self._hedger = hedger
 
     def may_start(self) -> bool:
-        if self._hedger._budget.can_spend():
+        if self._hedger._budget.can_spend() and not self._hedger._pause.remaining():
             return True
         if not self._denied:
             self._denied = True

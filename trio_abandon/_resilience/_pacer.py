@@ -18,6 +18,13 @@ from .._scope._tolerance import Tolerate
 from .._scope.shortcuts._fork_all import fork_all
 
 
+class NoMoreAttempts(Exception):
+    """An attempt's failure after which its call starts nothing more.
+
+    If it is tolerated, the attempts that are running go on, and one may still win.
+    """
+
+
 class Pacer(AnySuccessful):
     """Serves one call. A subclass rations and watches it through the three hooks."""
 
@@ -65,6 +72,7 @@ class Pacer(AnySuccessful):
             self._ended.add(index)
             self.ended(index, error)
             if error is not None:
+                self._doomed |= issubclass(type(error), NoMoreAttempts)
                 self._unreplaced.append(error)
                 self._lot.unpark()
 
