@@ -17,6 +17,7 @@ from ._scope._open_scope import open_scope
 from ._scope._scope import Scope, ScopeStatistics
 from ._scope._scoped_value import ScopedValue
 from ._scope._subtask import Subtask, SubtaskState
+from ._scope._unwrap import unwrap_failure
 from ._scope.shortcuts._as_completed import as_completed
 from ._scope.shortcuts._gather import gather
 from ._scope.shortcuts._item_forker import ItemSubtask
@@ -57,4 +58,5 @@ __all__ = [
     "race",
     "stall_watchdog",
     "to_thread",
+    "unwrap_failure",
 ]

@@ -13,6 +13,8 @@ from .._util._log import exc_info, logger
 
 Discard: TypeAlias = Callable[[Any], object]
 
+DISCARD_TIMEOUT = 5.0
+
 
 @disable_ki_protection
 async def discard_value(

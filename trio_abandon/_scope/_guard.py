@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,20 +10,15 @@ from trio.lowlevel import checkpoint_if_cancelled
 
 from .._cancel._bridge import Bridge
 from .._cancel._token import CancelToken
+from ._accept import Accept as Accept
+from ._accept import check_accepted as check_accepted
 from ._discard import Discard, discard_value
-from ._errors import Rejected
 
 Coro: TypeAlias = Coroutine[Any, Any, Any]
-Accept: TypeAlias = Callable[[Any], object]
 Limiter: TypeAlias = AbstractAsyncContextManager[object, Any]
 
 #: No value, where `None` would be one.
 NOTHING: Any = object()
-
-
-def check_accepted(accept: Accept, value: object) -> None:
-    if not accept(value):
-        raise Rejected(value)
 
 
 class Guard(NamedTuple):

@@ -13,6 +13,7 @@ from .._cancel._latch import TrioListener
 from .._cancel._token import CancelToken
 from .._util._checks import check_callable, check_number, check_type, require_trio
 from .._util._errors import raise_as_is
+from ._discard import DISCARD_TIMEOUT as DISCARD_TIMEOUT
 from ._discard import Discard
 from ._guard import NOTHING, Limiter
 from ._joiners import Joiner
@@ -23,8 +24,6 @@ R = TypeVar("R")
 
 #: The open scopes by their nurseries, so that `dump()` can tell the two apart.
 open_scopes: dict[trio.Nursery, Scope[Any]] = {}
-
-DISCARD_TIMEOUT = 5.0
 
 
 @overload

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from trio.lowlevel import enable_ki_protection
 
@@ -34,6 +35,54 @@ def fork_all(
         return
     for index, coro in enumerate(coros, first_index):
         scope._start(Subtask(indexed_name(coro, index)), coro, None, accept)
+
+
+@enable_ki_protection
+def fork_one(
+    scope: Scope[Any],
+    async_fn: Callable[[], object],
+    index: int,
+    accept: Accept | None = None,
+) -> None:
+    """Fork the function at `index` of ``async_fns``. See `call_or_fail`."""
+    if scope._is_open():
+        call = call_or_fail(scope, "each of async_fns", async_fn, (), index)
+        if call is not None:
+            coro, name = call
+            scope._start(Subtask(name), coro, None, accept)
+
+
+def call_or_fail(
+    scope: Scope[Any],
+    argument: str,
+    async_fn: Callable[..., object],
+    args: tuple[object, ...],
+    index: int,
+) -> tuple[Coro, str] | None:
+    """Make the coroutine and the name of one subtask in a series.
+
+    Earlier subtasks may be running, so an error from the call is this subtask's own
+    failure. But if the very first call shows that `async_fn` is not async, or does not
+    take `args`, that is a bad argument: it aborts the scope, and the result is None.
+    """
+    try:
+        coro = call_async(argument, async_fn, args)
+    except Exception as exc:
+        if index == 0 and _is_wrong_call(exc):
+            scope._abort(exc)
+            return None
+        return _fail(exc), f"{name_of(async_fn)}[{index}]"
+    return coro, indexed_name(coro, index)
+
+
+def _is_wrong_call(exc: Exception) -> bool:
+    """Whether the call itself was wrong, as opposed to code that ran in it."""
+    *_, (frame, _) = traceback.walk_tb(exc.__traceback__)
+    return isinstance(exc, TypeError) and frame.f_code is call_async.__code__
+
+
+async def _fail(exc: Exception) -> NoReturn:
+    raise exc
 
 
 def indexed_name(coro: Coro, index: int) -> str:

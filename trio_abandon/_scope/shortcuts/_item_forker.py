@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import AsyncIterable, Callable, Iterable
 from types import AsyncGeneratorType
-from typing import Any, Generic, NoReturn, TypeVar, final
+from typing import Any, Generic, TypeVar, final
 
 from trio.lowlevel import (
     ParkingLot,
@@ -14,10 +13,10 @@ from trio.lowlevel import (
     enable_ki_protection,
 )
 
-from ..._util._checks import call_async, check_callable, check_count, name_of
+from ..._util._checks import check_callable, check_count
 from .._scope import Scope
 from .._subtask import Subtask
-from ._fork_all import indexed_name
+from ._fork_all import call_or_fail
 
 ItemT_co = TypeVar("ItemT_co", covariant=True)
 T_co = TypeVar("T_co", covariant=True)
@@ -95,25 +94,9 @@ class Feed:
 
     @enable_ki_protection
     def _fork(self, scope: Scope[Any], item: object, index: int) -> None:
-        if not scope._is_open():
-            return
-        try:
-            coro = call_async("async_fn", self._async_fn, (item,))
-            name = indexed_name(coro, index)
-        except Exception as exc:
-            if not index and _is_refusal(exc):
-                scope._abort(exc)  # no work has started: this is a bad argument
-                return
-            coro, name = _fail(exc), f"{name_of(self._async_fn)}[{index}]"
-        self.slots_taken += 1
-        scope._start(ItemSubtask(name, item), coro)
-
-
-def _is_refusal(exc: Exception) -> bool:
-    """Whether the call itself was wrong, as opposed to code that ran in it."""
-    *_, (frame, _) = traceback.walk_tb(exc.__traceback__)
-    return isinstance(exc, TypeError) and frame.f_code is call_async.__code__
-
-
-async def _fail(exc: Exception) -> NoReturn:
-    raise exc
+        if scope._is_open():
+            call = call_or_fail(scope, "async_fn", self._async_fn, (item,), index)
+            if call is not None:
+                coro, name = call
+                self.slots_taken += 1
+                scope._start(ItemSubtask(name, item), coro)
