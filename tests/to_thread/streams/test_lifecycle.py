@@ -13,7 +13,7 @@ import trio.testing
 from tests.helpers import PATIENCE, logged
 from trio_abandon import dump, to_thread
 from trio_abandon.to_thread._streams import _operation
-from trio_abandon.to_thread._streams._serial_worker import Lane
+from trio_abandon.to_thread._streams._serial_worker import SerialWorker
 
 from .tools import Steered, cancel_when_blocked, run_until_ctrl_c, until
 
@@ -33,14 +33,13 @@ def writer(file, **options):
     return stream, send
 
 
-def iterator(file):
-    channel = to_thread.wrap_iterator(file)
+def iterator(file, **options):
+    channel = to_thread.wrap_iterator(file, **options)
     return channel, channel.receive
 
 
 ENDS = {reader: b"x", writer: 1, iterator: "x"}
 every_kind = pytest.mark.parametrize("kind", ENDS)
-hooked_kinds = pytest.mark.parametrize("kind", [reader, writer])
 reading_kinds = pytest.mark.parametrize("kind", [reader, iterator])
 
 
@@ -212,7 +211,7 @@ async def test_a_stuck_close_can_be_left(kind):
     file.give(None)
 
 
-@hooked_kinds
+@every_kind
 async def test_close_on_abandon(kind):
     file = Steered(ENDS[kind])
     _, use = kind(file, close_on_abandon=True)
@@ -226,20 +225,20 @@ async def test_close_on_abandon(kind):
     assert file.closed_once_off_this_thread()
 
 
-@hooked_kinds
+@every_kind
 @pytest.mark.parametrize("in_flight", [True, False])
 async def test_on_abandon_runs_once_and_ends_before_the_close(
     kind, in_flight, monkeypatch
 ):
     file, seen, may_end = Steered(), [], threading.Event()
-    began, abort = threading.Event(), Lane.abort
+    began, abort = threading.Event(), SerialWorker.abort
 
-    def abort_once_the_hook_runs(lane, why):  # the rarer of the two orders
+    def abort_once_the_hook_runs(worker, why):  # the rarer of the two orders
         if in_flight:
             assert began.wait(PATIENCE)
-        abort(lane, why)
+        abort(worker, why)
 
-    monkeypatch.setattr(Lane, "abort", abort_once_the_hook_runs)
+    monkeypatch.setattr(SerialWorker, "abort", abort_once_the_hook_runs)
 
     def hook():
         began.set()
@@ -307,7 +306,7 @@ def test_ctrl_c_loses_nothing_even_to_the_next_run(kind):
     assert trio.run(use) == ENDS[kind]
 
 
-@hooked_kinds
+@every_kind
 def test_ctrl_c_counts_as_abandoning(kind):
     file = Steered()
     _, use = kind(file, on_abandon=lambda: file.give(ENDS[kind]))

@@ -104,7 +104,7 @@ async def test_a_long_line_is_searched_once():
             return super().find(byte, start, end)
 
     reader = wrap_reader(io.BytesIO(bytes(1000)), chunk_size=10)
-    reader._intake.pending = Counting()
+    reader._buffer.pending = Counting()
     assert len(await reader.readline()) == sum(searched) == 1000
 
 

@@ -1,4 +1,8 @@
-"""A fair lock that serves any Trio runs, and that a worker thread can give back."""
+"""A first-come, first-served lock for tasks of any number of Trio runs.
+
+`trio.Lock` will not do: it belongs to one run, and only its holder may release it. A
+`print` that is cancelled leaves its worker thread to release this one.
+"""
 
 from __future__ import annotations
 
@@ -10,31 +14,33 @@ from ..._cancel._latch import Latch
 from .._calls._registry import lock
 
 
-class Turns:
+class FairLock:
     def __init__(self) -> None:
-        self._queue: OrderedDict[Latch[bool], None] = OrderedDict()
+        # The first ticket is the holder's.
+        self._tickets: OrderedDict[Latch[bool], None] = OrderedDict()
 
-    def busy(self) -> bool:
-        return bool(self._queue)
+    def locked(self) -> bool:
+        return bool(self._tickets)
 
-    async def take(self) -> Latch[bool]:
-        """Wait for a turn, and return its ticket. It does not yield if it is free."""
+    async def acquire(self) -> Latch[bool]:
+        """Return the ticket for `release`. It does not yield if the lock is free."""
         ticket: Latch[bool] = Latch()
         with lock:
-            free = not self._queue
-            self._queue[ticket] = None
+            free = not self._tickets
+            self._tickets[ticket] = None
         try:
             if not free:
                 await ticket.wait()
             await checkpoint_if_cancelled()
         except BaseException:
-            self.give_back(ticket)
+            self.release(ticket)
             raise
         return ticket
 
-    def give_back(self, ticket: Latch[bool]) -> None:
+    def release(self, ticket: Latch[bool]) -> None:
+        """Give up the lock, or a place in its queue. Any thread may call it."""
         with lock:
-            del self._queue[ticket]
-            first = next(iter(self._queue), None)
+            del self._tickets[ticket]
+            first = next(iter(self._tickets), None)
         if first is not None:
             first.set(True)

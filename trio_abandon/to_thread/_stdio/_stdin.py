@@ -14,27 +14,34 @@ import trio
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
 from ..._util._checks import require_trio
+from ..._util._fork import reset_in_child
 from .._calls._registry import lock
 from .._streams import _files
 from .._streams._files import poll, read_some
-from .._streams._guard import Guard, unless_closed
-from .._streams._read_buffer import MAX_LINE, Intake
+from .._streams._read_buffer import MAX_LINE, ReadBuffer
 from .._streams._reader import CHUNK_SIZE, Reader
-from .._streams._serial_worker import Lane
-from ._fair_lock import Turns
-from ._stdout import queue_for, write_and_wait
+from .._streams._serial_worker import SerialWorker
+from .._streams._usage_guard import UsageGuard, unless_closed
+from ._fair_lock import FairLock
+from ._stdout import lock_for, write_and_wait
 
 _NAME = "to_thread.stdin()"
 
 #: The most seconds that `discard_pending` waits for a read that should not block.
 _SETTLE = 1.0
 
-# Both are keyed by process too: what a parent has read is not its forked child's.
-_readers: dict[int, Reader] = {}
-_sources: dict[tuple[int, int], _Source] = {}
+_reader: Reader | None = None
+_sources: dict[int, _Source] = {}
 
 
-class _Source(Intake):
+def _forget_parent() -> None:
+    """What a parent has read is not its forked child's."""
+    global _reader
+    _reader = None
+    _sources.clear()
+
+
+class _Source(ReadBuffer):
     """One object that is or was `sys.stdin`, and what has been read from it.
 
     Neither the end nor an error stays: a terminal can be read again after Ctrl-D.
@@ -43,24 +50,24 @@ class _Source(Intake):
     def __init__(self, file: Any) -> None:
         super().__init__()
         self.file = file
-        self.turns = Turns()
+        self.lock = FairLock()
         self.raw = _raw_file(file)
         #: Whether the reader whose turn it is wants text, if `file` has both kinds.
         self.wants_text = False
         buffer = None if self.raw else getattr(file, "buffer", None)
-        self._lane = Lane(_NAME, buffer, capped=False)
+        self._worker = SerialWorker(_NAME, buffer, capped=False)
 
     def idle(self) -> bool:
-        return not (self.pending or self._lane.operation or self.turns.busy())
+        return not (self.pending or self._worker.operation or self.lock.locked())
 
     async def fetch(self) -> bytes:
-        lane = self._lane
+        worker = self._worker
         while True:
-            if lane.operation is None:
+            if worker.operation is None:
                 await self._start_read()
-            await lane.wait()
-            error = lane.recover()
-            chunk: bytes | None = lane.take()
+            await worker.wait()
+            error = worker.recover()
+            chunk: bytes | None = worker.take()
             if error is not None:
                 raise error
             if chunk is not None:
@@ -69,25 +76,25 @@ class _Source(Intake):
     async def _start_read(self) -> None:
         await checkpoint_if_cancelled()
         if self.raw is None:
-            self._lane.start(_read_stand_in, self.file, self.wants_text)
+            self._worker.start(_read_stand_in, self.file, self.wants_text)
         elif _files.CAN_POLL:
             # A thread that waited in `read` would take a key meant for someone else.
             if not poll(self.raw, selectors.EVENT_READ, 0):
                 await trio.lowlevel.wait_readable(self.raw)
                 await checkpoint_if_cancelled()
-            self._lane.start(_read_if_ready, self.raw)
+            self._worker.start(_read_if_ready, self.raw)
         else:
-            self._lane.start(read_some, self.raw, CHUNK_SIZE)
+            self._worker.start(read_some, self.raw, CHUNK_SIZE)
 
     def discard(self) -> None:
         super().discard()
         if _files.CAN_POLL and self.raw:
             # A worker in flight was sent for bytes that had come, which are stale too.
             # It blocks only if another process took them, and then none are left.
-            operation = self._lane.in_flight()
+            operation = self._worker.in_flight()
             if operation is None or operation.ready.wait_sync(_SETTLE):
                 _drop_typed_ahead(self.raw.fileno())
-        self._lane.value = None
+        self._worker.value = None
 
     def decode(self, line: bytes) -> str:
         """Give what the built-in gives for `line`."""
@@ -142,7 +149,8 @@ def _current_source() -> _Source:
     file = sys.stdin
     if file is None:
         raise RuntimeError("there is no sys.stdin to read")
-    key = os.getpid(), id(file)
+    key = id(file)
+    reset_in_child(_forget_parent, lock)
     with lock:
         if key not in _sources:
             for other, source in list(_sources.items()):
@@ -155,17 +163,17 @@ def _current_source() -> _Source:
 class _Stdin:
     """Sends each of the stream's calls to whatever `sys.stdin` is at the time."""
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane = lane
+    def __init__(self, worker: SerialWorker) -> None:
+        self._worker = worker
 
     async def receive_some(self, max_bytes: int | None) -> bytes:
         return await unless_closed(
-            self._lane, self._read, lambda source: source.receive_some(max_bytes)
+            self._worker, self._read, lambda source: source.receive_some(max_bytes)
         )
 
     async def readline(self, max_bytes: int) -> bytes:
         return await unless_closed(
-            self._lane, self._read, lambda source: source.readline(max_bytes)
+            self._worker, self._read, lambda source: source.readline(max_bytes)
         )
 
     def discard(self) -> None:
@@ -173,14 +181,14 @@ class _Stdin:
 
     async def _read(self, read: Callable[[_Source], Awaitable[bytes]]) -> bytes:
         source = _current_source()
-        ticket = await source.turns.take()
+        ticket = await source.lock.acquire()
         try:
             source.wants_text = False
             return await read(source)
         except OSError as exc:
             raise trio.BrokenResourceError(f"{_NAME} failed: {exc!r}") from exc
         finally:
-            source.turns.give_back(ticket)
+            source.lock.release(ticket)
 
 
 @enable_ki_protection
@@ -193,12 +201,15 @@ def stdin() -> Reader:
 
     On POSIX, a cancelled read leaves no thread behind to take the next key.
     """
-    pid = os.getpid()
+    global _reader
+    reset_in_child(_forget_parent, lock)
     with lock:
-        if pid not in _readers or _readers[pid]._guard.lane.closed.get():
-            lane = Lane(_NAME, None)  # it runs nothing: the sources outlive a close
-            _readers[pid] = Reader(Guard(lane), _Stdin(lane))
-        return _readers[pid]
+        if _reader is None or _reader._guard.worker.closed.get():
+            worker = SerialWorker(
+                _NAME, None
+            )  # it runs nothing: the sources outlive a close
+            _reader = Reader(UsageGuard(worker), _Stdin(worker))
+        return _reader
 
 
 async def input(prompt: object = "") -> str:
@@ -218,7 +229,7 @@ async def input(prompt: object = "") -> str:
 @enable_ki_protection
 async def _input(prompt: str) -> str:
     source = _current_source()
-    ticket = await source.turns.take()
+    ticket = await source.lock.acquire()
     try:
         if b"\n" not in source.pending:
             await _show_buffered_text(sys.stderr)
@@ -229,7 +240,7 @@ async def _input(prompt: str) -> str:
         source.wants_text = True
         line = await source.readline(MAX_LINE)
     finally:
-        source.turns.give_back(ticket)
+        source.lock.release(ticket)
     if not line:
         raise EOFError("EOF when reading a line")
     return source.decode(line)
@@ -237,7 +248,7 @@ async def _input(prompt: str) -> str:
 
 async def _show_buffered_text(file: Any) -> None:
     # Not worth a wait in the queue: whoever reads our output may want us to read first.
-    if file is not None and not queue_for(file).busy():
+    if file is not None and not lock_for(file).locked():
         try:
             await write_and_wait(file, "")
         except (OSError, ValueError):  # as in the built-in

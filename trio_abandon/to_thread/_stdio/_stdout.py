@@ -18,20 +18,27 @@ from trio.lowlevel import Abort, RaiseCancelT, enable_ki_protection
 
 from ..._cancel._latch import TrioListener
 from ..._util._checks import check_sync_fn, require_trio
+from ..._util._fork import reset_in_child
 from .._calls._registry import lock
 from .._streams import _files
 from .._streams._files import describe, poll, write_all
-from .._streams._guard import unless_closed
 from .._streams._operation import Operation
-from .._streams._serial_worker import Lane
+from .._streams._serial_worker import SerialWorker
+from .._streams._usage_guard import unless_closed
 from .._streams._writer import Writer
-from ._fair_lock import Turns
+from ._fair_lock import FairLock
 
-# Both are keyed by process too: a forked child must not queue behind its parent.
-_writers: dict[tuple[int, str], Writer] = {}
-# By a file's id. Its tasks and its worker hold the queue, and they hold the file.
-_queues: weakref.WeakValueDictionary[tuple[int, int], Turns]
-_queues = weakref.WeakValueDictionary()
+_writers: dict[str, Writer] = {}
+
+#: Each file's lock, by the file's id. Whoever holds or waits for the lock also holds
+#: the file, so the id cannot be reused while its entry lives.
+_locks: weakref.WeakValueDictionary[int, FairLock] = weakref.WeakValueDictionary()
+
+
+def _forget_parent() -> None:
+    """A forked child would queue for ever behind a write of its parent's."""
+    _writers.clear()
+    _locks.clear()
 
 
 class TextWritable(Protocol):
@@ -55,15 +62,15 @@ def stderr() -> Writer:
 
 @enable_ki_protection
 def _standard_writer(name: str) -> Writer:
-    key = os.getpid(), name
+    reset_in_child(_forget_parent, lock)
     with lock:
-        if key not in _writers or _writers[key]._lane.closed.get():
-            _writers[key] = _new_writer(name)
-        return _writers[key]
+        if name not in _writers or _writers[name]._worker.closed.get():
+            _writers[name] = _new_writer(name)
+        return _writers[name]
 
 
 def _new_writer(name: str) -> Writer:
-    lane = Lane(f"to_thread.{name}()", None, writes=True, capped=False)
+    worker = SerialWorker(f"to_thread.{name}()", None, writes=True, capped=False)
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
 
     def write(file: Any, data: bytes) -> None:
@@ -75,9 +82,9 @@ def _new_writer(name: str) -> Writer:
     async def start_write(data: bytes) -> None:
         file = getattr(sys, name)
         if file is not None:
-            await unless_closed(lane, _start_in_turn, lane, write, file, data)
+            await unless_closed(worker, _start_under_lock, worker, write, file, data)
 
-    return Writer(lane, start_write)
+    return Writer(worker, start_write)
 
 
 async def print(
@@ -114,14 +121,16 @@ async def print(
 @enable_ki_protection
 async def write_and_wait(file: Any, text: str) -> None:
     capped = file is not sys.stdout and file is not sys.stderr
-    lane = Lane(f"to_thread.print({describe(file)})", None, writes=True, capped=capped)
-    operation = await _start_in_turn(lane, _print, file, text)
+    worker = SerialWorker(
+        f"to_thread.print({describe(file)})", None, writes=True, capped=capped
+    )
+    operation = await _start_under_lock(worker, _print, file, text)
     interrupt = await _wait_or_return(operation)
     if interrupt is None:
-        error = lane.recover()
+        error = worker.recover()
     else:
         operation.leave(interrupt)
-        lane.unseen.log_from_now_on()
+        worker.unseen.log_from_now_on()
         error = None if isinstance(interrupt, trio.Cancelled) else interrupt
     try:
         if error is not None:
@@ -130,22 +139,23 @@ async def write_and_wait(file: Any, text: str) -> None:
         del error, interrupt  # this frame is in the traceback: leave no cycle
 
 
-def queue_for(file: object) -> Turns:
+def lock_for(file: object) -> FairLock:
+    reset_in_child(_forget_parent, lock)
     with lock:
-        return _queues.setdefault((os.getpid(), id(file)), Turns())
+        return _locks.setdefault(id(file), FairLock())
 
 
-async def _start_in_turn(
-    lane: Lane, write: Callable[[Any, Any], None], file: object, data: object
+async def _start_under_lock(
+    worker: SerialWorker, write: Callable[[Any, Any], None], file: object, data: object
 ) -> Operation:
-    queue = queue_for(file)
-    ticket = await queue.take()
+    file_lock = lock_for(file)
+    ticket = await file_lock.acquire()
     try:
-        operation = lane.start(write, file, data)
+        operation = worker.start(write, file, data)
     except BaseException:
-        queue.give_back(ticket)
+        file_lock.release(ticket)
         raise
-    operation.ready.add(ticket, lambda _: queue.give_back(ticket))
+    operation.ready.add(ticket, lambda _: file_lock.release(ticket))
     return operation
 
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar, cast, final
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from ._files import describe
-from ._guard import Guard
-from ._serial_worker import Lane
+from ._serial_worker import SerialWorker
+from ._usage_guard import UsageGuard
 
 T = TypeVar("T")
 
@@ -23,12 +23,20 @@ class _Source(Generic[T]):
     def __init__(self, iterable: Iterable[T]) -> None:
         self._iterable = iterable
         self._iterator: Iterator[T] | None = None
+        #: Whether it has run out or raised.
+        self.ended = False
 
     def next(self) -> tuple[object] | object:
-        if self._iterator is None:
-            self._iterator = iter(self._iterable)
-        item = next(self._iterator, _END)
-        return _END if item is _END else (item,)  # boxed: it may be a coroutine
+        try:
+            if self._iterator is None:
+                self._iterator = iter(self._iterable)
+            # In a tuple, or an item that is a coroutine would be taken for a mistake.
+            return (next(self._iterator),)
+        except BaseException as exc:
+            self.ended = True
+            if isinstance(exc, StopIteration) and self._iterator is not None:
+                return _END
+            raise
 
     def close(self) -> None:
         # An SDK's stream has a generator for its items, and a connection of its own.
@@ -49,14 +57,23 @@ def _close(thing: object) -> None:
 class IteratorChannel(trio.abc.ReceiveChannel[T]):
     """What `wrap_iterator` returns."""
 
-    def __init__(self, iterable: Iterable[T]) -> None:
-        self._source = _Source(iterable)
-        self._lane = Lane(
+    def __init__(
+        self,
+        iterable: Iterable[T],
+        close_on_abandon: bool = False,
+        on_abandon: Callable[[], object] | None = None,
+        interrupt_sockets: bool = False,
+    ) -> None:
+        self._source = source = _Source(iterable)
+        self._worker = SerialWorker(
             f"wrap_iterator({describe(iterable)})",
             iterable,
-            close=self._source.close,
+            close=source.close,
+            on_abandon=on_abandon,
+            interrupt_sockets=interrupt_sockets,
+            has_ended=lambda: source.ended,
         )
-        self._guard = Guard(self._lane)
+        self._guard = UsageGuard(self._worker, close_on_abandon)
 
     @enable_ki_protection
     async def receive(self) -> T:
@@ -64,12 +81,12 @@ class IteratorChannel(trio.abc.ReceiveChannel[T]):
 
         If cancelled, the item that it was waiting for goes to the next call.
         """
-        lane = self._lane
+        worker = self._worker
         with self._guard:
-            await lane.resume_or_run(self._source.next)
-            if lane.value is _END:  # left in place, so that the end repeats
+            await worker.resume_or_run(self._source.next)
+            if worker.value is _END:  # left in place, so that the end repeats
                 raise trio.EndOfChannel
-            return cast("T", lane.take()[0])
+            return cast("T", worker.take()[0])
 
     @enable_ki_protection
     async def aclose(self) -> None:
@@ -77,10 +94,16 @@ class IteratorChannel(trio.abc.ReceiveChannel[T]):
 
         It never waits for a stuck step: the worker closes the iterator once it is free.
         """
-        await self._lane.aclose()
+        await self._worker.aclose()
 
 
-def wrap_iterator(iterable: Iterable[T]) -> IteratorChannel[T]:
+def wrap_iterator(
+    iterable: Iterable[T],
+    *,
+    close_on_abandon: bool = False,
+    on_abandon: Callable[[], object] | None = None,
+    interrupt_sockets: bool = False,
+) -> IteratorChannel[T]:
     """Wrap a blocking iterable in a `trio.abc.ReceiveChannel` that loses no item.
 
     A cancelled ``receive`` leaves at once, and its item goes to the next one. Nothing
@@ -90,7 +113,17 @@ def wrap_iterator(iterable: Iterable[T]) -> IteratorChannel[T]:
 
     Steps run one at a time, though not all on one thread. In them, `current_token` is
     cancelled when the channel is closed, and not when one ``receive`` is cancelled.
+
+    Args:
+        close_on_abandon: A cancelled ``receive`` closes the channel for good, and the
+            iterator once its worker is free.
+        on_abandon: Frees a stalled step, or stops the work behind it. It runs once, on
+            another thread, when a ``receive`` is cancelled or the channel is closed,
+            even between steps. It does not run once the iterator has run out or
+            raised. It implies `close_on_abandon`.
+        interrupt_sockets: Frees a step that is blocked on a socket, as in `run_sync`.
+            It implies `close_on_abandon`.
     """
     if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
         raise TypeError(f"iterable must be a sync iterable, not {iterable!r}")
-    return IteratorChannel(iterable)
+    return IteratorChannel(iterable, close_on_abandon, on_abandon, interrupt_sockets)

@@ -10,7 +10,7 @@ from trio.lowlevel import checkpoint
 MAX_LINE = 16 * 2**20
 
 
-class Intake(ABC):
+class ReadBuffer(ABC):
     """Cuts chunks to size or into lines. It holds one line and one chunk at most.
 
     Bytes leave only after the last checkpoint of a call, so none is lost.

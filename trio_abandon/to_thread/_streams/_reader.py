@@ -10,9 +10,9 @@ from trio.lowlevel import enable_ki_protection
 
 from ..._util._checks import check_count
 from ._files import check_binary_file, describe, read_some
-from ._guard import Guard, closes_on_abandon
-from ._read_buffer import MAX_LINE, Intake
-from ._serial_worker import Lane
+from ._read_buffer import MAX_LINE, ReadBuffer
+from ._serial_worker import SerialWorker
+from ._usage_guard import UsageGuard
 
 CHUNK_SIZE = 65536
 
@@ -30,9 +30,9 @@ class _Bytes(Protocol):
 class Reader(trio.abc.ReceiveStream):
     """What `wrap_reader` and `stdin` return."""
 
-    def __init__(self, guard: Guard, intake: _Bytes) -> None:
+    def __init__(self, guard: UsageGuard, buffer: _Bytes) -> None:
         self._guard = guard
-        self._intake = intake
+        self._buffer = buffer
 
     @enable_ki_protection
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
@@ -43,7 +43,7 @@ class Reader(trio.abc.ReceiveStream):
         if max_bytes is not None:
             check_count("max_bytes", max_bytes)
         with self._guard:
-            return await self._intake.receive_some(max_bytes)
+            return await self._buffer.receive_some(max_bytes)
 
     @enable_ki_protection
     async def readline(self, max_bytes: int = MAX_LINE) -> bytes:
@@ -56,7 +56,7 @@ class Reader(trio.abc.ReceiveStream):
         """
         check_count("max_bytes", max_bytes)
         with self._guard:
-            return await self._intake.readline(max_bytes)
+            return await self._buffer.readline(max_bytes)
 
     @enable_ki_protection
     def discard_pending(self) -> None:
@@ -65,8 +65,8 @@ class Reader(trio.abc.ReceiveStream):
         Call it before a new question, so that a late answer to the last one is not
         taken for the reply. On `stdin`, it also drops what was typed ahead.
         """
-        self._guard.lane.check_open()
-        self._intake.discard()
+        self._guard.worker.check_open()
+        self._buffer.discard()
 
     @enable_ki_protection
     async def aclose(self) -> None:
@@ -74,30 +74,30 @@ class Reader(trio.abc.ReceiveStream):
 
         It never waits for a stuck read: the worker closes the file once it is free.
         """
-        await self._guard.lane.aclose()
+        await self._guard.worker.aclose()
 
 
-class _FileIntake(Intake):
-    def __init__(self, lane: Lane, file: Readable, chunk_size: int) -> None:
+class _FileBuffer(ReadBuffer):
+    def __init__(self, worker: SerialWorker, file: Readable, chunk_size: int) -> None:
         super().__init__()
-        self._lane = lane
+        self._worker = worker
         self._file = file
         self._chunk_size = chunk_size
 
     async def fetch(self) -> bytes:
-        lane = self._lane
+        worker = self._worker
         while True:
-            await lane.resume_or_run(read_some, self._file, self._chunk_size)
-            if lane.value == b"":  # left in place, so that the end repeats
+            await worker.resume_or_run(read_some, self._file, self._chunk_size)
+            if worker.value == b"":  # left in place, so that the end repeats
                 return b""
-            chunk: bytes | None = lane.take()
+            chunk: bytes | None = worker.take()
             if chunk is not None:
                 return chunk
 
     def discard(self) -> None:
         super().discard()
-        if self._lane.value:
-            self._lane.value = None
+        if self._worker.value:
+            self._worker.value = None
 
 
 def wrap_reader(
@@ -106,6 +106,7 @@ def wrap_reader(
     chunk_size: int = CHUNK_SIZE,
     close_on_abandon: bool = False,
     on_abandon: Callable[[], object] | None = None,
+    interrupt_sockets: bool = False,
 ) -> Reader:
     """Wrap a blocking binary file in a `trio.abc.ReceiveStream` that loses nothing.
 
@@ -121,14 +122,18 @@ def wrap_reader(
         on_abandon: Frees the worker, as a socket's ``shutdown`` or a process's ``kill``
             does. It runs once, on another thread, when a call is cancelled or the
             stream is closed during a read. It implies `close_on_abandon`.
+        interrupt_sockets: Frees a worker that is blocked on a socket, as in `run_sync`.
+            It implies `close_on_abandon`.
     """
     check_binary_file(file, "read", "use wrap_iterator() for its lines")
     check_count("chunk_size", chunk_size)
-    close_on_abandon = closes_on_abandon(close_on_abandon, on_abandon)
-    lane = Lane(
+    worker = SerialWorker(
         f"wrap_reader({describe(file)})",
         file,
         close=getattr(file, "close", None),
         on_abandon=on_abandon,
+        interrupt_sockets=interrupt_sockets,
     )
-    return Reader(Guard(lane, close_on_abandon), _FileIntake(lane, file, chunk_size))
+    return Reader(
+        UsageGuard(worker, close_on_abandon), _FileBuffer(worker, file, chunk_size)
+    )

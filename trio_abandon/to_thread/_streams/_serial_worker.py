@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextvars
 import functools
 import logging
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,43 +14,32 @@ from trio.lowlevel import checkpoint, checkpoint_if_cancelled, current_task
 from ..._cancel._latch import Latch, TrioListener
 from ..._cancel._token import CancelToken, TokenCancelled
 from ..._util._checks import call_sync, require_trio
-from ..._util._log import exc_info, logger
+from ..._util._errors import safe_repr
+from ..._util._log import log_error
 from .._calls._call import forget_event_loop
-from .._calls._hooks import NO_HOOKS, Hooks, run_hook
+from .._calls._hooks import NO_HOOKS, Hooks
+from ._abandon_hook import AbandonHook
 from ._operation import Operation
+from ._unseen_error import UnseenError
 
 
-class UnseenError:
-    """An error that no caller has been told of, to be logged once none will be."""
-
-    def __init__(self, name: str, level: int) -> None:
-        self._name = name
-        self._level = level
-        self._box: dict[None, BaseException] = {}
-        self._nobody_left = False
-
-    def add(self, error: BaseException) -> None:
-        self._box[None] = error
-        if self._nobody_left:
-            self.log()
-
-    def claim(self) -> BaseException | None:
-        return self._box.pop(None, None)
-
-    def log(self) -> None:
-        if (error := self.claim()) is not None:
-            logger.log(self._level, "%r failed", self._name, exc_info=exc_info(error))
-
-    def log_from_now_on(self) -> None:
-        # Set first and look second, as `add` does, so that one of us sees the other.
-        self._nobody_left = True
-        self.log()
+def broken_by(name: str, error: BaseException) -> trio.BrokenResourceError:
+    """The error to raise ``from`` a file's or an iterator's own."""
+    broken = trio.BrokenResourceError(f"{name} failed: {safe_repr(error)}")
+    vars(broken)["_stands_for_cause"] = True  # so `tolerate=` matches the cause too
+    return broken
 
 
-class Lane:
-    """Runs a blocking object's operations in turn, and keeps what they leave.
+class SerialWorker:
+    """Runs a blocking object's operations one at a time, and keeps their results.
 
     Call its methods from a task, under Ctrl-C protection.
+
+    Args:
+        capped: Whether `TooManyAbandoned` may refuse an operation. The standard
+            streams need no cap, as each has one operation at most.
+        has_ended: Given for an iterator, which is owed `on_abandon` whenever it is
+            closed before its end, and never after.
     """
 
     def __init__(
@@ -63,11 +51,13 @@ class Lane:
         capped: bool = True,
         close: Callable[[], object] | None = None,
         on_abandon: Callable[[], object] | None = None,
+        interrupt_sockets: bool = False,
+        has_ended: Callable[[], bool] | None = None,
     ) -> None:
         self.name: str = name
         #: The latest operation, until its result is taken.
         self.operation: Operation | None = None
-        #: Its value.
+        #: That operation's value.
         self.value: Any = None
         #: The first error of any operation.
         self.error: BaseException | None = None
@@ -77,16 +67,25 @@ class Lane:
         self.closed: Latch[object] = Latch()
         self._file = file
         self._writes = writes
-        self._capped = capped  # the standard streams have one operation each at most
+        self._capped = capped
         self._close = close
+        self._has_ended = has_ended
         self._token = CancelToken()
         # One context throughout, since a generator can bind a variable across yields.
         self._context = contextvars.copy_context()
         self._context.run(forget_event_loop)
-        self._on_abandon = on_abandon
-        self._hooks = NO_HOOKS if on_abandon is None else Hooks(self._free_worker)
-        self._hook_lock = threading.Lock()
-        self._hook_owed = False  # even if it has begun: the close waits for its end
+        self._hook = None if on_abandon is None else AbandonHook(on_abandon)
+        self._hooks = NO_HOOKS
+        if self._hook is not None or interrupt_sockets:
+            self._hooks = Hooks(
+                on_abandon=None if self._hook is None else self._hook.run,
+                interrupt_sockets=bool(interrupt_sockets),
+            )
+
+    @property
+    def interrupts(self) -> bool:
+        """Whether abandoning an operation breaks it, so that it cannot be resumed."""
+        return self._hooks is not NO_HOOKS
 
     def check_open(self) -> None:
         if self.closed.get() is not None:
@@ -123,7 +122,7 @@ class Lane:
             self.error = error
             self.unseen.add(error)
         else:  # closing a broken file tends to fail again, which is no news
-            logger.info("closing %r failed", self.name, exc_info=exc_info(error))
+            log_error(logging.INFO, error, "closing %r failed", self.name)
 
     def in_flight(self) -> Operation | None:
         operation = self.operation
@@ -137,7 +136,7 @@ class Lane:
         return operation
 
     async def wait(self) -> None:
-        """Wait for the operation in flight. A checkpoint, which abandons it."""
+        """Wait for the operation in flight, and abandon it if cancelled."""
         operation = self.in_flight()
         if operation is None:
             await checkpoint()
@@ -151,18 +150,22 @@ class Lane:
             try:
                 await event.wait()
             except BaseException as exc:
-                if self.closed.get() is None:  # else the closer may want to drain it
-                    operation.leave(exc)
+                # If another task is in `aclose`, the operation is now that task's: it
+                # may be waiting for a write, which our hooks would cut short.
+                if self.closed.get() is None:
+                    self._owe_hook()
+                    self._abandon(operation, exc)
                 raise
             finally:
                 on_ready.close()
                 on_close.close()
-        # Also if the result woke this task first, since closing overwrites it.
+        # Another task may have closed the stream between our wake-up and now. The value
+        # would then be that of `close()`, so a close wins over a result.
         if self.closed.get() is not None:
             raise trio.ClosedResourceError(f"another task closed {self.name}")
 
     async def resume_or_run(self, fn: Callable[..., object], *args: object) -> None:
-        """Wait for the result that is owed, or else for a new ``fn(*args)``."""
+        """Wait for what a cancelled call left, or else for a new ``fn(*args)``."""
         if self.operation is None and self.error is None:
             await checkpoint_if_cancelled()
             self.start(fn, *args)
@@ -180,9 +183,9 @@ class Lane:
             self._raise(self.error)
 
     def _raise(self, error: BaseException) -> None:
-        if isinstance(error, TokenCancelled):  # a stop, and no breakage
+        if isinstance(error, TokenCancelled):  # asked to stop, which is no failure
             raise error
-        raise trio.BrokenResourceError(f"{self.name} failed: {error!r}") from error
+        raise broken_by(self.name, error) from error
 
     def recover(self) -> BaseException | None:
         """Take the error of the operation that has ended, so that it does not stay."""
@@ -214,6 +217,8 @@ class Lane:
             return
         if not self._writes:
             self.unseen.log()
+        if self._has_ended is not None:
+            self._owe_hook()
         self._begin_close()
         try:
             if (operation := self.in_flight()) is None:
@@ -222,7 +227,7 @@ class Lane:
                 operation.task = current_task()
                 await operation.ready.wait()
         except BaseException as exc:
-            self._hook_owed = self._hooks is not NO_HOOKS
+            self._owe_hook()
             self._leave(exc)
             raise
         self._token.cancel("closed")
@@ -235,13 +240,13 @@ class Lane:
         return first
 
     def _close_and_leave(self, why: BaseException | str) -> None:
-        self._hook_owed = self._hooks is not NO_HOOKS
+        self._owe_hook()
         self._begin_close()
         self._leave(why)
 
     def _begin_close(self) -> None:
         operation = self.in_flight()
-        if self._close is None and not self._hook_owed:
+        if self._close is None and not (self._hook and self._hook.owed):
             return
         # The same worker closes, because closing under it would block on its lock, or
         # free a descriptor whose number it is about to use.
@@ -255,19 +260,21 @@ class Lane:
         self.unseen.log_from_now_on()
         reason: object = "closed"
         if (operation := self.in_flight()) is not None:
-            operation.leave(why)
+            self._abandon(operation, why)
             reason = operation.reason or reason
         self._token.cancel(reason)
 
+    def _abandon(self, operation: Operation, why: BaseException | str) -> None:
+        self.unseen.expected = self._hooks.interrupt_sockets
+        operation.leave(why)
+
+    def _owe_hook(self) -> None:
+        """Call this before abandoning, which may itself make an iterator end."""
+        if self._hook is not None and not (self._has_ended and self._has_ended()):
+            self._hook.owe()
+
     def _close_file(self) -> None:
-        if self._hook_owed:
-            run_hook("on_abandon", self.name, self._free_worker)
+        if self._hook is not None and self._hook.owed:
+            self._hook.finish(self.name)
         if self._close is not None:
             self._run(self._close, ())
-
-    def _free_worker(self) -> None:
-        # Once, whether a worker was in flight or not, and never under a closing file.
-        with self._hook_lock:
-            on_abandon, self._on_abandon = self._on_abandon, None
-            if on_abandon is not None:
-                call_sync("on_abandon", on_abandon)

@@ -9,8 +9,8 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from ._files import check_binary_file, describe, write_all
-from ._guard import Guard, closes_on_abandon
-from ._serial_worker import Lane
+from ._serial_worker import SerialWorker
+from ._usage_guard import UsageGuard
 
 
 class Writable(Protocol):
@@ -22,13 +22,13 @@ class Writer(trio.abc.SendStream):
 
     def __init__(
         self,
-        lane: Lane,
+        worker: SerialWorker,
         start_write: Callable[[bytes], Awaitable[None]],
         close_on_abandon: bool = False,
     ) -> None:
-        self._lane = lane
+        self._worker = worker
         self._start_write = start_write
-        self._guard = Guard(lane, close_on_abandon)
+        self._guard = UsageGuard(worker, close_on_abandon)
 
     @enable_ki_protection
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
@@ -64,8 +64,8 @@ class Writer(trio.abc.SendStream):
         await self.flush()
 
     async def _drain(self) -> None:
-        await self._lane.wait()
-        self._lane.raise_if_failed()
+        await self._worker.wait()
+        self._worker.raise_if_failed()
 
     @enable_ki_protection
     async def aclose(self) -> None:
@@ -77,7 +77,7 @@ class Writer(trio.abc.SendStream):
             trio.BrokenResourceError: A write that no call has reported failed, or
                 the close did.
         """
-        await self._lane.aclose()
+        await self._worker.aclose()
 
 
 def wrap_writer(
@@ -85,6 +85,7 @@ def wrap_writer(
     *,
     close_on_abandon: bool = False,
     on_abandon: Callable[[], object] | None = None,
+    interrupt_sockets: bool = False,
 ) -> Writer:
     """Wrap a blocking binary file in a `trio.abc.SendStream` that never half sends.
 
@@ -100,18 +101,20 @@ def wrap_writer(
         on_abandon: Frees the worker, as a socket's ``shutdown`` or a process's ``kill``
             does. It runs once, on another thread, when a call is cancelled. It implies
             `close_on_abandon`.
+        interrupt_sockets: Frees a worker that is blocked on a socket, as in `run_sync`.
+            It implies `close_on_abandon`.
     """
     check_binary_file(file, "write", "pass its .buffer, or use to_thread.print()")
-    close_on_abandon = closes_on_abandon(close_on_abandon, on_abandon)
-    lane = Lane(
+    worker = SerialWorker(
         f"wrap_writer({describe(file)})",
         file,
         writes=True,
         close=getattr(file, "close", None),
         on_abandon=on_abandon,
+        interrupt_sockets=interrupt_sockets,
     )
 
     async def start_write(data: bytes) -> None:
-        lane.start(write_all, file, data)
+        worker.start(write_all, file, data)
 
-    return Writer(lane, start_write, close_on_abandon)
+    return Writer(worker, start_write, close_on_abandon)
