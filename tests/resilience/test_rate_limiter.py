@@ -1,7 +1,9 @@
+import contextlib
 import itertools
 import math
 import pickle
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trio
@@ -12,6 +14,7 @@ from pytest import approx
 
 from trio_abandon import Joiner, RateLimited, RateLimiter, open_scope
 
+from ..helpers import PATIENCE, posix_only, run_script
 from .attempts import run_virtual
 
 
@@ -220,3 +223,132 @@ def test_no_window_is_over_the_rate_and_no_wait_over_max_wait(calls):
         spent = sum(cost for _, cost in grants[i : j + 1])
         assert spent <= 3 + 2 * (grants[j][0] - grants[i][0]) + 1e-6
     assert limiter.statistics().tasks_waiting == 0
+
+
+async def test_a_pause_holds_new_and_waiting_calls(autojump_clock):
+    limiter, times = RateLimiter(1, burst=2), []
+
+    async def take():
+        await limiter.acquire()
+        times.append(trio.current_time())
+
+    await limiter.acquire(2)
+    async with trio.open_nursery() as nursery:
+        for _ in range(3):
+            nursery.start_soon(take)
+        await trio.sleep(0.5)
+        limiter.pause(10)
+        await trio.sleep(1)
+        limiter.pause(1)
+    assert times == [10.5, 10.5, 11.5]
+    await trio.sleep(100)
+    limiter.pause(3)
+    await limiter.acquire(0)
+    assert trio.current_time() == 114.5
+
+
+async def test_max_wait_counts_a_pause(autojump_clock):
+    limiter, refused = RateLimiter(1, max_wait=5), []
+
+    async def take():
+        with pytest.raises(RateLimited) as caught:
+            await limiter.acquire()
+        refused.append((trio.current_time(), caught.value.retry_after))
+
+    await limiter.acquire()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(take)
+        nursery.start_soon(take)
+        await trio.sleep(0.5)
+        limiter.pause(20)
+    await take()
+    assert refused == [(0.5, 15)] * 3
+    assert limiter.statistics().refused == 3
+    await trio.sleep(15)
+    await limiter.acquire()
+    assert trio.current_time() == 20.5
+
+
+def test_a_pause_from_outside_a_run_ends_on_the_runs_clock():
+    limiter = RateLimiter(1)
+    limiter.pause(1000)
+
+    async def take():
+        await limiter.acquire()
+        return trio.current_time()
+
+    assert 900 < run_virtual(take) <= 1000
+    for bad, error in [(-1, ValueError), (math.nan, ValueError), ("1", TypeError)]:
+        with pytest.raises(error, match="seconds"):
+            limiter.pause(bad)
+
+
+async def test_a_queue_that_a_busy_loop_holds_up_keeps_max_wait(mock_clock):
+    limiter, waits = RateLimiter(100, max_wait=1), []
+
+    async def take():
+        with contextlib.suppress(RateLimited):
+            await limiter.acquire()
+            waits.append(trio.current_time())
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(100):
+            nursery.start_soon(take)
+        while nursery.child_tasks:
+            await trio.testing.wait_all_tasks_blocked()
+            mock_clock.jump(0.05)
+    assert len(waits) > 20
+    assert max(waits) < 1.2
+
+
+async def test_calls_that_the_timer_is_too_coarse_for_are_refused_at_once():
+    fast = RateLimiter(2000, max_wait=0.5)
+    fast.pause(0.2)  # so that the queue stands while it fills
+
+    async def take():
+        with contextlib.suppress(RateLimited):
+            await fast.acquire()
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(600):
+            nursery.start_soon(take)
+        for _ in range(3):
+            await trio.lowlevel.checkpoint()
+        stats = fast.statistics()
+        nursery.cancel_scope.cancel()
+    assert stats.tasks_waiting < 400
+    assert stats.refused > 200
+
+
+def test_threads_share_one_rate():
+    limiter, start = RateLimiter(500), time.monotonic()
+
+    async def take():
+        async with trio.open_nursery() as nursery:
+            for _ in range(20):
+                nursery.start_soon(limiter.acquire)
+
+    with ThreadPoolExecutor(3) as pool:
+        for run in [pool.submit(trio.run, take) for _ in range(3)]:
+            run.result(PATIENCE)
+    assert time.monotonic() - start > 58 / 500
+    assert limiter.statistics().acquired == 60
+
+
+@posix_only
+def test_a_forked_child_does_not_queue_behind_its_parent():
+    done = run_script("""
+        import os, threading, warnings, trio, trio_abandon
+        warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
+        limiter = trio_abandon.RateLimiter(0.001)
+        trio.run(limiter.acquire)
+        threading.Thread(target=trio.run, args=[limiter.acquire], daemon=True).start()
+        while not limiter.statistics().tasks_waiting:
+            pass
+        if os.fork() == 0:
+            trio.run(limiter.acquire, 0)
+            os._exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+        os._exit(0)
+    """)
+    assert (done.stdout, done.stderr) == ("7\n", "")

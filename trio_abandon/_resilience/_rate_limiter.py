@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-import time
+import threading
+from collections import OrderedDict
 from dataclasses import dataclass
 from types import TracebackType
 from typing import final
@@ -11,17 +12,24 @@ from typing import final
 import trio
 from trio.lowlevel import (
     cancel_shielded_checkpoint,
+    checkpoint,
     checkpoint_if_cancelled,
     current_clock,
     enable_ki_protection,
-    in_trio_run,
 )
 
+from .._cancel._latch import Latch, TrioListener
 from .._util._checks import check_finite, check_number, require_trio
+from .._util._clock import Moment, runs_in_real_time
+from .._util._fork import process_id
+from ._pause import Pause
 
 # Seconds. A caller who slept for exactly `retry_after` must not be refused again
 # over the rounding of the clock's floats.
 _ROUNDING = 1e-8
+
+# Seconds by which the system's timer is late, about.
+_TIMER_LAG = 0.001
 
 
 class RateLimited(Exception):
@@ -52,19 +60,31 @@ class RateLimiterStatistics:
     refused: int
 
 
+class _Waiter:
+    """A place in the queue."""
+
+    __slots__ = ("cost", "wake")
+
+    def __init__(self, cost: float) -> None:
+        self.cost = cost
+        #: Set when it has reached the front, or when a pause begins while it is there.
+        self.wake: Latch[bool] | None = None
+
+
 @final
 class RateLimiter:
     """A token bucket that serves its waiters strictly in order of arrival.
 
     In any ``t`` seconds it hands out at most ``burst + rate * t`` tokens. ``async
-    with`` takes one on entry, and gives nothing back. A limiter may serve one Trio
-    run after another, but not two threads at once.
+    with`` takes one on entry, and gives nothing back. One limiter serves any threads
+    and Trio runs.
 
     Args:
         rate: Tokens a second.
         burst: The size of the bucket, which starts full.
         max_wait: A call that would wait longer than this many seconds is refused at
-            once. That bounds the queue, at about ``rate * max_wait`` tokens.
+            once. That bounds the queue, at about ``rate * max_wait`` tokens. If a pause
+            or a busy loop holds the queue up later, those in it are refused then.
     """
 
     def __init__(
@@ -76,41 +96,50 @@ class RateLimiter:
         self._rate = rate
         self._burst = burst
         self._max_wait = max_wait
-        # Only the task that holds this sleeps, and it pays when it wakes. So nobody
-        # has a reservation for a cancellation to undo.
-        self._front = trio.StrictFIFOLock()
-        self._waiting = self._acquired = self._refused = 0
+        # Timers are late, and nobody should lose a place in the queue over that.
+        self._longest_wait = 1.1 * max_wait + 0.02
+        self._acquired = self._refused = 0
+        # The bucket held this many tokens at this moment. Only the waiter at the front
+        # changes it, and pays when it wakes: a cancellation has nothing to undo.
+        self._bucket = (burst, Moment())
+        self._pause: Pause | None = None
+        self._new_queue()
+
+    def _new_queue(self) -> None:
+        self._lock = threading.RLock()  # for the queue and the pause
+        self._queue: OrderedDict[_Waiter, None] = OrderedDict()
         self._waiting_cost: float = 0
-        # The bucket held `_tokens` at this time on this clock, and this real time.
-        self._tokens = burst
-        self._clock: trio.abc.Clock | None = None
-        self._clock_time = 0.0
-        self._real_time = time.monotonic()
+        self._process = process_id()
 
     def __repr__(self) -> str:
         return (
             f"<RateLimiter at {id(self):#x}, {self._rate:g} a second,"
-            f" {self._waiting} waiting>"
+            f" {len(self._queue)} waiting>"
         )
 
     def statistics(self) -> RateLimiterStatistics:
         """Report ``tokens``, ``tasks_waiting``, ``acquired`` and ``refused``."""
+        if self._process != process_id():
+            self._new_queue()
+        tokens = max(self._level(Moment()), 0)
         return RateLimiterStatistics(
-            max(self._level(), 0), self._waiting, self._acquired, self._refused
+            tokens, len(self._queue), self._acquired, self._refused
         )
 
-    def _level(self) -> float:
-        if in_trio_run() and current_clock() is self._clock:
-            elapsed = trio.current_time() - self._clock_time
-        else:  # each run's clock has its own offset
-            elapsed = time.monotonic() - self._real_time
-        return min(self._tokens + elapsed * self._rate, self._burst)
+    @enable_ki_protection
+    def pause(self, seconds: float) -> None:
+        """Hand out nothing for `seconds`, as a server's ``Retry-After`` asks.
 
-    def _take(self, cost: float) -> None:
-        self._tokens = self._level() - cost
-        self._clock = current_clock()
-        self._clock_time = trio.current_time()
-        self._real_time = time.monotonic()
+        ``max_wait`` counts the pause, also for those who are waiting already. A shorter
+        pause never cuts a longer one short. Any thread may call this.
+        """
+        check_number("seconds", seconds)
+        if self._process != process_id():
+            self._new_queue()
+        with self._lock:
+            if seconds > self._paused_for():
+                self._pause = Pause.lasting(seconds)
+                self._wake_front()
 
     @enable_ki_protection
     async def acquire(self, cost: float = 1) -> None:
@@ -128,28 +157,111 @@ class RateLimiter:
                 f"cost must not exceed burst ({self._burst!r}), not {cost!r}"
             )
         require_trio("RateLimiter.acquire()")
-        await checkpoint_if_cancelled()
-        if current_clock() is not self._clock:
-            self._take(0)  # from here on, count by this run's clock
-        wait = (self._waiting_cost + cost - self._level()) / self._rate
-        if wait > self._max_wait + _ROUNDING:
-            self._refused += 1
-            # Or a caller that retries in a loop would freeze the queue ahead of it.
-            await cancel_shielded_checkpoint()
-            raise RateLimited(wait - self._max_wait)
-        self._waiting += 1
-        self._waiting_cost += cost
+        if self._process != process_id():  # the waiters are a parent process's
+            self._new_queue()
+        give_up = math.inf
+        if self._max_wait != math.inf:
+            await checkpoint_if_cancelled()
+            give_up = trio.current_time() + self._longest_wait
+            if excess := self._excess_wait(cost):
+                # Or a caller that retries in a loop would freeze the queue ahead of it.
+                await cancel_shielded_checkpoint()
+                raise self._refusal(excess)
+        waiter = _Waiter(cost)
+        with self._lock:
+            turn = waiter.wake = Latch() if self._queue else None
+            self._queue[waiter] = None
+            self._waiting_cost += cost
         try:
-            async with self._front:
-                if (missing := cost - self._level()) > 0:
-                    await trio.sleep(missing / self._rate)
-                await checkpoint_if_cancelled()
-                self._take(cost)
-                self._acquired += 1
+            if turn is not None:
+                await turn.wait()
+            await checkpoint()
+            now = Moment()
+            level = self._level(now)
+            if level < cost or self._pause is not None:
+                await self._sleep_at_front(waiter, give_up)
+                now = Moment()
+                level = self._level(now)
+            self._bucket = (level - cost, now)
+            self._acquired += 1
         finally:
-            self._waiting -= 1
-            # An empty queue sheds what rounding has left in the sum.
-            self._waiting_cost = self._waiting_cost - cost if self._waiting else 0
+            self._leave_queue(waiter)
+
+    def _level(self, now: Moment) -> float:
+        tokens, then = self._bucket
+        level = tokens + now.since(then) * self._rate
+        return level if level < self._burst else self._burst
+
+    def _paused_for(self) -> float:
+        pause = self._pause
+        return 0 if pause is None else pause.remaining()
+
+    def _wait_for(self, cost: float) -> float:
+        """The seconds until `cost` tokens will have been handed out."""
+        paused = self._paused_for()
+        level = min(self._level(Moment()) + paused * self._rate, self._burst)
+        return paused + max(cost - level, 0) / self._rate
+
+    def _excess_wait(self, cost: float) -> float:
+        """By how much a new call's wait would be too long, or 0."""
+        wait = self._wait_for(self._waiting_cost + cost)
+        if wait > self._max_wait + _ROUNDING:
+            return wait - self._max_wait
+        if wait and self._queue and runs_in_real_time(current_clock()):
+            # Each waiter wakes late. What a full bucket cannot hold by then is lost.
+            wait += len(self._queue) * max(
+                _TIMER_LAG - (self._burst - cost) / self._rate, 0
+            )
+        return max(wait - self._longest_wait, 0)
+
+    def _refusal(self, retry_after: float) -> RateLimited:
+        with self._lock:
+            self._refused += 1
+        return RateLimited(retry_after)
+
+    async def _sleep_at_front(self, waiter: _Waiter, give_up: float) -> None:
+        """Sleep until `waiter` can pay, or refuse it if that is after `give_up`."""
+        now = Moment()
+        self._bucket = (
+            self._level(now),
+            now,
+        )  # from here on, count by this run's clock
+        while True:
+            with self._lock:
+                wake = waiter.wake = Latch()
+                paused = self._paused_for()
+                self._pause = Pause.lasting(paused) if paused else None
+            wait = self._wait_for(waiter.cost)
+            if not wait:
+                return
+            if trio.current_time() + wait > give_up:
+                raise self._refusal(max(wait - self._max_wait, 0))
+            with trio.move_on_after(wait) as sleep:
+                listener = TrioListener(wake, sleep.cancel)
+                try:
+                    await trio.sleep_forever()
+                finally:
+                    listener.close()
+            await checkpoint_if_cancelled()
+            if not wake.get():
+                return
+
+    def _leave_queue(self, waiter: _Waiter) -> None:
+        with self._lock:
+            if len(self._queue) == 1:
+                del self._queue[waiter]
+                self._waiting_cost = 0  # which sheds what rounding has left in the sum
+                return
+            was_front = next(iter(self._queue)) is waiter
+            del self._queue[waiter]
+            self._waiting_cost -= waiter.cost
+            if was_front:
+                self._wake_front(direct=True)
+
+    def _wake_front(self, *, direct: bool = False) -> None:
+        wake = next(iter(self._queue)).wake if self._queue else None
+        if wake is not None and wake.claim(True):
+            wake.notify(direct)
 
     @enable_ki_protection
     async def __aenter__(self) -> None:

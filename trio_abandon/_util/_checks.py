@@ -31,6 +31,8 @@ def check_type(name: str, value: object, expected: type) -> None:
 
 def check_number(name: str, value: object, *, positive: bool = False) -> None:
     """Accept a time, rate or amount: not negative and not NaN."""
+    if (type(value) is int or type(value) is float) and 0 < value < 1e300:
+        return  # nearly always; the checks below are 4% of an idle `RateLimiter`
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a number, not {safe_repr(value)}")
     if not (value > 0 if positive else value >= 0):

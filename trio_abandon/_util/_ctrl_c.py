@@ -15,6 +15,8 @@ from typing import TypeVar, TypeVarTuple
 
 from trio.lowlevel import disable_ki_protection
 
+from ._fork import reset_in_child
+
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
@@ -43,6 +45,7 @@ class HoldCtrlC:
             threading.current_thread() is threading.main_thread()
             and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         ):
+            reset_in_child(_stop_holding)
             self._installed = True
             signal.signal(signal.SIGINT, self)
 
@@ -57,3 +60,9 @@ class HoldCtrlC:
         if self._pending:
             self._pending = False
             raise KeyboardInterrupt
+
+
+def _stop_holding() -> None:
+    """Another thread forked during the block, which the child will never leave."""
+    if isinstance(signal.getsignal(signal.SIGINT), HoldCtrlC):
+        signal.signal(signal.SIGINT, signal.default_int_handler)

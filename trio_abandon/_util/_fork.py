@@ -7,7 +7,9 @@ has state to drop.
 from __future__ import annotations
 
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Protocol
 
@@ -18,6 +20,24 @@ class _Lock(Protocol):
 
 
 _registered: dict[object, object] = {}
+_process_id = 0
+
+
+def process_id() -> int:
+    """For state that is too widespread to reset: it records whose it is, and compares.
+
+    It is `os.getpid` without the system call, a tenth of an idle `RateLimiter`'s cost.
+    """
+    if not _process_id:
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=_look_up_process_id)
+        _look_up_process_id()
+    return _process_id
+
+
+def _look_up_process_id() -> None:
+    global _process_id
+    _process_id = os.getpid()
 
 
 def reset_in_child(reset: Callable[[], object], lock: _Lock | None = None) -> None:
@@ -31,6 +51,7 @@ def reset_in_child(reset: Callable[[], object], lock: _Lock | None = None) -> No
     mine = object()
     if _registered.setdefault(reset, mine) is not mine:  # another thread came first
         return
+    process_id()  # hooks run in order, and `reset` must get the child's
     os.register_at_fork(after_in_child=reset)
     if lock is not None:
         os.register_at_fork(
@@ -38,3 +59,25 @@ def reset_in_child(reset: Callable[[], object], lock: _Lock | None = None) -> No
             after_in_parent=lock.release,
             after_in_child=lock.release,
         )
+
+
+class SignalsHeld(threading.local):
+    """A lock for `reset_in_child` that holds off the forking thread's signals.
+
+    Python forgets a signal that reaches a child before the fork hooks have run. So
+    ``Process.terminate()`` right after ``start()`` would be lost, if the parent has a
+    handler for it. A blocked signal waits in the kernel instead.
+    """
+
+    def __init__(self, signals: Callable[[], set[int]]) -> None:
+        self._signals = signals
+        self._blocked: set[int] = set()
+
+    def acquire(self) -> None:
+        if sys.platform != "win32":
+            signals = self._signals()
+            self._blocked = signals - signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+
+    def release(self) -> None:
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, self._blocked)
