@@ -34,3 +34,10 @@ async def test_what_counts_and_why():
     ]:
         assert cancel_reason(error) == reason
         assert is_cancellation(error) == (reason is not None)
+
+
+@pytest.mark.parametrize("ask", [is_cancellation, cancel_reason])
+def test_what_is_no_exception(ask):
+    assert not ask(None)
+    with pytest.raises(TypeError, match="exc must be a BaseException, not 1"):
+        ask(1)

@@ -201,3 +201,46 @@ def test_a_handler_with_star_args_cancels_a_future_through_another_thread():
     with handling(signal.SIGUSR1, lambda *_: token.cancel()):
         signal.raise_signal(signal.SIGUSR1)
     assert threads.get(timeout=PATIENCE) is not threading.main_thread()
+
+
+def test_an_ignored_signal_stays_so_unless_it_is_named():
+    token = CancelToken()
+    with handling(signal.SIGINT, signal.SIG_IGN):
+        with cancel_on_signals(token):
+            signal.raise_signal(signal.SIGINT)
+            assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+        assert not token.cancelled
+        with cancel_on_signals(token, signal.SIGINT):
+            signal.raise_signal(signal.SIGINT)
+        assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+    assert token.reason is signal.SIGINT
+
+
+def test_one_signal_over_many_futures_takes_few_threads():
+    token, threads, left = CancelToken(), set(), threading.Semaphore(0)
+    stuck = threading.Event()
+
+    def done(_):
+        threads.add(threading.get_ident())
+        left.release()
+
+    token.cancel_future(Future()).add_done_callback(lambda _: stuck.wait(PATIENCE * 2))
+    for _ in range(5000):
+        CancelToken(token).cancel_future(Future()).add_done_callback(done)
+    with cancel_on_signals(token, signal.SIGUSR1):
+        signal.raise_signal(signal.SIGUSR1)
+    assert all(left.acquire(timeout=PATIENCE) for _ in range(5000))
+    stuck.set()
+    assert len(threads) <= 4
+
+
+def test_a_future_is_cancelled_when_no_thread_can_be_had(monkeypatch):
+    def refuse(*args):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("trio_abandon._cancel._futures.start_thread_soon", refuse)
+    token = CancelToken()
+    futures = [token.cancel_future(Future()) for _ in range(10)]
+    with cancel_on_signals(token, signal.SIGUSR1):
+        signal.raise_signal(signal.SIGUSR1)
+    assert all(future.cancelled() for future in futures)

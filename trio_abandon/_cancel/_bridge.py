@@ -43,7 +43,7 @@ class Bridge:
     def __init__(
         self, token: Token, grace: float, fail: bool, ancestors: bool = False
     ) -> None:
-        if grace != 0:
+        if not isinstance(grace, int) or grace:  # the default needs no check
             check_number("grace", grace)
         self._token = token
         self._grace = grace
@@ -54,11 +54,14 @@ class Bridge:
 
     @enable_ki_protection
     def __enter__(self) -> trio.CancelScope:
-        require_trio("a token's cancel scope")
-        self._scope.__enter__()
+        try:
+            self._scope.__enter__()
+        except RuntimeError:
+            require_trio("a token's cancel scope")
+            raise
         state = self._token._state
         if self._grace and (record := state.get()) is not None:
-            self._grace -= record.age()
+            self._grace -= record.when.age()
         self._listener = TrioListener(state, self._token_cancelled)
         return self._scope
 

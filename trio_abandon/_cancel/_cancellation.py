@@ -4,32 +4,25 @@ from __future__ import annotations
 
 import enum
 import threading
-import time
 from types import FrameType
 from typing import NamedTuple
 
-import trio
-from trio.lowlevel import current_clock, current_task, in_trio_run, in_trio_task
+from trio.lowlevel import current_task, in_trio_task
+
+from .._util._clock import Moment
 
 
 class Cancellation(NamedTuple):
     reason: object
     text: str
     origin: str
-    real_time: float
-    trio_time: tuple[trio.abc.Clock, float] | None
+    when: Moment
+    #: The parent's record, if a parent cancelled this token.
     inherited_from: Cancellation | None = None
 
     @classmethod
     def now(cls, reason: object, origin: str) -> Cancellation:
-        trio_time = (current_clock(), trio.current_time()) if in_trio_run() else None
-        return cls(reason, reason_text(reason), origin, time.monotonic(), trio_time)
-
-    def age(self) -> float:
-        """Seconds since, on this run's clock if it happened in this run."""
-        if self.trio_time is not None and self.trio_time[0] is current_clock():
-            return trio.current_time() - self.trio_time[1]
-        return time.monotonic() - self.real_time
+        return cls(reason, reason_text(reason), origin, Moment())
 
 
 def check_reason(reason: object) -> None:
@@ -44,7 +37,7 @@ def reason_text(reason: object) -> str:
     if isinstance(reason, enum.Enum) and reason.name is not None:
         return reason.name
     try:
-        return str(reason)
+        return str.__str__(str(reason))  # a subclass could have any `repr`
     except Exception:
         return object.__repr__(reason)
 

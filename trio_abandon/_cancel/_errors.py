@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import trio
 
+from .._util._checks import check_type
 from ._token import TokenCancelled
 
 
@@ -13,7 +14,7 @@ def is_cancellation(exc: BaseException) -> bool:
     That is `trio.Cancelled`, `TokenCancelled`, a group of only these, and an error
     raised ``from`` one. A future that someone else cancelled is a failure.
     """
-    return find_cancellation(exc) is not None
+    return _checked_find(exc) is not None
 
 
 def cancel_reason(exc: BaseException) -> object:
@@ -22,10 +23,16 @@ def cancel_reason(exc: BaseException) -> object:
     For `trio.Cancelled` that is its ``reason``, or else its ``source``, such as
     ``"deadline"``. A group gives the reason of its first member.
     """
-    found = find_cancellation(exc)
+    found = _checked_find(exc)
     if isinstance(found, trio.Cancelled):
         return found.reason or found.source
     return None if found is None else found.reason
+
+
+def _checked_find(exc: BaseException | None) -> trio.Cancelled | TokenCancelled | None:
+    if exc is not None:  # as `Subtask.exception` gives when there is none
+        check_type("exc", exc, BaseException)
+    return find_cancellation(exc)
 
 
 def find_cancellation(
@@ -38,6 +45,6 @@ def find_cancellation(
             return exc
         if isinstance(exc, BaseExceptionGroup):
             found = [find_cancellation(each, tuple(seen)) for each in exc.exceptions]
-            return None if None in found else found[0]
+            return None if any(each is None for each in found) else found[0]
         exc = exc.__cause__
     return None

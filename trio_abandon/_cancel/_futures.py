@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from types import FrameType
@@ -12,8 +14,17 @@ from typing import Any
 
 from trio.lowlevel import start_thread_soon
 
-from .._util._log import logger
+from .._util._fork import reset_in_child
+from .._util._log import log_error
 from ._latch import Latch
+
+#: The most threads that cancel futures for signal handlers. There are several, so that
+#: one done-callback that blocks does not hold up every other future.
+MAX_HELPERS = 4
+
+# Signal handlers use these, so there is no lock: each `append` and `pop` is atomic.
+_cancels: deque[Callable[[], None]] = deque()
+_free_slots = [True] * MAX_HELPERS
 
 
 def cancel_when_set(
@@ -24,21 +35,59 @@ def cancel_when_set(
     def cancel_and_log() -> None:
         try:
             cancel()
-        except Exception:
-            logger.exception("could not cancel %r", future)
+        except Exception as error:
+            log_error(
+                logging.ERROR, error, "could not cancel %s", object.__repr__(future)
+            )
 
     def listener(direct: bool) -> None:
         # A handler may have interrupted `future.result()` between its look at the
         # state and its wait. The future's lock is reentrant, so a cancel from here
         # would get in and notify nobody. Another thread has to wait its turn.
         if in_signal_handler():
-            start_thread_soon(cancel_and_log, lambda _: None, "cancel a future")
+            reset_in_child(_forget_parent)
+            _cancels.append(cancel_and_log)
+            _start_helper()
         else:
             cancel_and_log()
 
     key = object()
     latch.add(key, listener)
     future.add_done_callback(lambda _: latch.remove(key))
+
+
+def _start_helper() -> None:
+    try:
+        _free_slots.pop()
+    except IndexError:
+        return  # each helper looks at the queue once more after it has freed its slot
+    try:
+        start_thread_soon(_run_cancels, _helper_ended, "cancel futures")
+    except RuntimeError:
+        # The OS has no thread for us. A wake-up that is lost in a rare case is better
+        # than a future that is never cancelled.
+        _free_slots.append(True)
+        _run_cancels()
+
+
+def _run_cancels() -> None:
+    while True:
+        try:
+            cancel = _cancels.popleft()
+        except IndexError:
+            return
+        cancel()
+
+
+def _helper_ended(_: object) -> None:
+    _free_slots.append(True)
+    if _cancels:
+        _start_helper()
+
+
+def _forget_parent() -> None:
+    _cancels.clear()
+    _free_slots[:] = [True] * MAX_HELPERS
 
 
 def in_signal_handler() -> bool:

@@ -15,6 +15,8 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import trio
 from trio.lowlevel import current_trio_token, enable_ki_protection
 
+from .._util._fork import process_id
+
 T = TypeVar("T")
 
 # The argument, `direct`, says that this is ordinary task code, where Trio objects
@@ -24,11 +26,12 @@ Listener: TypeAlias = Callable[[bool], "Latch[Any] | None"]
 
 
 class Latch(Generic[T]):
-    __slots__ = ("_box", "_listeners")
+    __slots__ = ("_box", "_listeners", "_process")
 
     def __init__(self) -> None:
         self._box: dict[None, T] = {}
         self._listeners: dict[object, Listener] = {}
+        self._process: int | None = None  # where the listeners were added
 
     def get(self) -> T | None:
         return self._box.get(None)
@@ -62,6 +65,8 @@ class Latch(Generic[T]):
             raise interrupt
 
     def _take_listeners(self) -> Iterator[Listener]:
+        if self._process != process_id():
+            self._drop_parents_listeners()
         for key in self._listeners.copy():
             listener = self._listeners.pop(key, None)
             if listener is not None:
@@ -69,11 +74,34 @@ class Latch(Generic[T]):
 
     def add(self, key: object, listener: Listener, direct: bool = False) -> None:
         """Have `listener` called exactly once, now if the latch is already set."""
-        # Insert first and look second; `notify` runs after the value is stored. So
-        # at least one side sees the other, and `pop` lets only one of them call.
+        if self._process != process_id():
+            self._drop_parents_listeners()
+        # We race with whoever sets the value. We insert and then look at the value;
+        # they store it and then look at the listeners. So at least one side sees the
+        # other, and `pop` lets only one of them call.
         self._listeners[key] = listener
-        if self._box and self._listeners.pop(key, None) is not None:
-            listener(direct)
+        if self._box:
+            self._before_listeners()
+            if self._listeners.pop(key, None) is not None:
+                listener(direct)
+
+    def _before_listeners(self) -> None:
+        """Finish setting the latch, which the thread that set it may not have yet."""
+
+    def _survives_fork(self, key: object) -> bool:
+        return False
+
+    def _drop_parents_listeners(self) -> None:
+        """In a forked child, the tasks, threads and resources behind them are gone."""
+        if self._process is not None:
+            # Copy first and look second: a thread that has beaten us here may have
+            # added a listener of the child's own, but only after it set `_process`.
+            inherited = self._listeners.copy()
+            if self._process != process_id():
+                for key in inherited:
+                    if not self._survives_fork(key):
+                        self._listeners.pop(key, None)
+        self._process = process_id()
 
     def remove(self, key: object) -> None:
         self._listeners.pop(key, None)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import signal
 import threading
 from contextlib import AbstractContextManager
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 from trio.lowlevel import enable_ki_protection
 
 from .._util._checks import check_type
+from .._util._errors import safe_repr
+from .._util._fork import SignalsHeld, reset_in_child
 from ._cancellation import describe_origin
 from ._token import CancelToken
 
@@ -22,18 +24,22 @@ def cancel_on_signals(
 
     The reason is the `signal.Signals` member. A second signal meets the earlier
     handler, so a second Ctrl-C still raises `KeyboardInterrupt`. The earlier handlers
-    are restored on exit. It works with or without Trio, on the main thread only.
+    are restored on exit, and in a forked child. A signal that is being ignored, as
+    SIGINT is in a shell's background job, stays so unless you name it.
+
+    It works with or without Trio, on the main thread only. With Trio, enter it inside
+    `trio.run`, or else a second Ctrl-C skips your async cleanup.
     """
     check_type("token", token, CancelToken)
     members = []
     for number in signals or (signal.SIGINT, signal.SIGTERM):
         if not isinstance(number, int):
-            raise TypeError(f"signals must be signal numbers, not {number!r}")
+            raise TypeError(f"signals must be signal numbers, not {safe_repr(number)}")
         try:
             members.append(signal.Signals(number))
         except ValueError:
             raise ValueError(f"signals holds the unknown signal {number!r}") from None
-    return _CancelOnSignals(token, list(dict.fromkeys(members)))
+    return _CancelOnSignals(token, list(dict.fromkeys(members)), named=bool(signals))
 
 
 #: The blocks that are open, oldest first.
@@ -41,7 +47,10 @@ _open: list[_CancelOnSignals] = []
 
 
 class _CancelOnSignals:
-    def __init__(self, token: CancelToken, signals: list[signal.Signals]) -> None:
+    def __init__(
+        self, token: CancelToken, signals: list[signal.Signals], *, named: bool
+    ) -> None:
+        self._named = named
         self._token = token
         self._signals = signals
         self._earlier: dict[int, Any] = {}
@@ -53,10 +62,15 @@ class _CancelOnSignals:
             raise RuntimeError("cancel_on_signals() works on the main thread only")
         if self in _open:
             raise RuntimeError("this cancel_on_signals() block is already open")
+        reset_in_child(_close_parents_blocks, _held_during_fork)
+        self._earlier.clear()
         _open.append(self)
         for member in self._signals:
+            earlier = signal.getsignal(member)
+            if earlier is signal.SIG_IGN and not self._named:
+                continue
             # None is a handler that was installed from C and cannot be put back.
-            self._earlier[member] = signal.getsignal(member) or signal.SIG_DFL
+            self._earlier[member] = signal.SIG_DFL if earlier is None else earlier
             try:
                 signal.signal(member, self._handle)
             except (OSError, ValueError) as exc:
@@ -82,6 +96,8 @@ class _CancelOnSignals:
 
     @enable_ki_protection
     def __exit__(self, *exc_info: object) -> None:
+        if self not in _open:  # this is a forked child
+            return
         # Blocks in different tasks can end in any order. While a later one is open,
         # its handler stays, and restoring ours becomes its job.
         later = _open[_open.index(self) + 1 :]
@@ -92,4 +108,19 @@ class _CancelOnSignals:
                     block._earlier[number] = earlier
                     break
             else:
+                signal.signal(number, earlier)
+
+
+_held_during_fork = SignalsHeld(
+    lambda: {number for block in _open.copy() for number in block._signals}
+)
+
+
+def _close_parents_blocks() -> None:
+    while _open:
+        block = _open.pop()
+        for number, earlier in block._earlier.items():
+            # Leave a handler that the program has installed over ours.
+            handler = signal.getsignal(number)
+            if type(handler) is MethodType and handler.__self__ is block:
                 signal.signal(number, earlier)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -17,15 +18,16 @@ from trio.lowlevel import (
 )
 
 from .._util._checks import (
-    call_sync,
+    call_hook,
+    check_hook,
     check_number,
-    check_sync_fn,
     check_type,
     name_of,
     require_trio,
 )
 from .._util._ctrl_c import call_interruptibly
-from .._util._log import logger
+from .._util._errors import safe_repr
+from .._util._log import log_error
 from ._bridge import Bridge
 from ._cancellation import Cancellation, check_reason, describe_origin
 from ._futures import cancel_when_set
@@ -124,7 +126,7 @@ class CancelToken:
         return None if record is None else record.origin
 
     def cancel(self, reason: object = "unspecified") -> bool:
-        """Cancel the token and its children, and run their callbacks.
+        """Cancel the token and all its descendants, and then run their callbacks.
 
         `reason` is any object but ``None``. Trio gets it as text: an enum member's
         name, else its `str`. Returns true for the one call that won.
@@ -151,9 +153,9 @@ class CancelToken:
 
         Callbacks run in the order they were added, on the cancelling thread. That may
         be inside a signal handler, so they must not block or touch Trio objects. One
-        that raises is logged, and the rest still run.
+        that raises is logged, and the rest still run. A forked child has none of them.
         """
-        check_sync_fn("callback", callback)
+        check_hook("callback", callback)
         registration = Registration(self._state)
         self._state.add(registration, partial(_run_callback, callback))
         return registration
@@ -166,7 +168,7 @@ class CancelToken:
         """
         if not isinstance(future, Future):
             raise TypeError(
-                f"future must be a concurrent.futures.Future, not {future!r}"
+                f"future must be a concurrent.futures.Future, not {safe_repr(future)}"
             )
         cancel_when_set(self._state, future, future.cancel)
         return future
@@ -241,8 +243,10 @@ def _run_callback(callback: Callable[[], object], direct: bool) -> None:
     try:
         if direct:
             # Unprotected, so that a token that it cancels is as direct as this one.
-            call_interruptibly(call_sync, "callback", callback)
+            call_interruptibly(call_hook, "callback", callback)
         else:
-            call_sync("callback", callback)
-    except Exception:
-        logger.exception("on_cancel callback %r raised", name_of(callback))
+            call_hook("callback", callback)
+    except Exception as error:
+        log_error(
+            logging.ERROR, error, "on_cancel callback %r raised", name_of(callback)
+        )

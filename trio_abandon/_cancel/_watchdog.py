@@ -11,9 +11,13 @@ import trio
 from trio.lowlevel import checkpoint_if_cancelled, current_clock, enable_ki_protection
 
 from .._util._checks import check_number, check_type
+from .._util._clock import runs_in_real_time
 from ._background_task import BackgroundTask
 from ._cancellation import check_reason, describe_origin
 from ._token import CancelToken
+
+_STEPS = 10
+_SHORTEST_STEP = 0.01  # seconds; Trio's timers are up to a millisecond late anyway
 
 
 @final
@@ -35,6 +39,7 @@ def stall_watchdog(
     """Cancel `token` with `reason` once `seconds` pass without a ``feed()``.
 
     It cancels the token, not the block: pair it with `CancelToken.move_on_cancel`.
+    Time in which the process was suspended or the loop was blocked is no stall.
     Errors leave the block ungrouped, and leaving it is a checkpoint.
     """
     check_type("token", token, CancelToken)
@@ -61,11 +66,38 @@ class _StallWatchdog:
         return self._watchdog
 
     async def _watch(self) -> None:
-        fed = None
-        while fed != self._watchdog._last_fed:
-            fed = self._watchdog._last_fed
-            await trio.sleep_until(fed + self._seconds)
+        watchdog = self._watchdog
+        if runs_in_real_time(watchdog._clock):
+            await self._count_silence()
+        else:
+            fed = None
+            while fed != watchdog._last_fed:
+                fed = watchdog._last_fed
+                await trio.sleep_until(fed + self._seconds)
         self._token._cancel(self._reason, self._origin)
+
+    async def _count_silence(self) -> None:
+        """Return after `seconds` of silence in which this process could have listened.
+
+        While the process is suspended or the loop is blocked, nobody can read from the
+        peer and feed us. One long sleep would not show that, so take short ones: a step
+        that ends late has had such a gap.
+        """
+        step = max(self._seconds / _STEPS, _SHORTEST_STEP)
+        silence = 0.0
+        while True:
+            start = trio.current_time()
+            planned = min(step, self._seconds - silence)
+            await trio.sleep_until(start + planned)
+            now = trio.current_time()
+            counted = max(now - start, planned)  # or rounding could keep us short
+            if counted > planned + step / 2:
+                # Not nothing, or a loop that always lags would hide a real stall.
+                counted = step / _STEPS
+            fed = self._watchdog._last_fed
+            silence = min(counted, now - fed) if fed > start else silence + counted
+            if silence >= self._seconds:
+                return
 
     @enable_ki_protection
     async def __aexit__(

@@ -1,0 +1,68 @@
+"""Time in which we could not listen is no stall of the peer's."""
+
+import pytest
+import trio
+import trio.testing
+
+from trio_abandon import CancelToken, stall_watchdog
+from trio_abandon._cancel import _watchdog
+from trio_abandon._util._clock import runs_in_real_time
+
+from ..helpers import PATIENCE
+
+
+@pytest.fixture
+def clock(autojump_clock, monkeypatch):
+    """It passes for the system's, so that a jump is a gap such as Ctrl-Z leaves."""
+    monkeypatch.setattr(_watchdog, "runs_in_real_time", lambda _: True)
+    return autojump_clock
+
+
+@pytest.mark.parametrize("quiet", [0, 3.5, 9.5])
+async def test_a_gap_does_not_count_and_the_silence_around_it_does(clock, quiet):
+    token = CancelToken()
+    async with stall_watchdog(token, 10):
+        await trio.sleep(quiet)
+        await trio.testing.wait_all_tasks_blocked()
+        clock.jump(100)
+        await token.wait_cancelled()
+    assert 109.5 < trio.current_time() < 111
+
+
+async def test_a_feed_just_before_a_gap_starts_the_count_again(clock):
+    token = CancelToken()
+    async with stall_watchdog(token, 10) as watchdog:
+        await trio.sleep(9.5)
+        watchdog.feed()
+        clock.jump(100)
+        await token.wait_cancelled()
+    assert trio.current_time() == pytest.approx(119.4)
+
+
+async def test_with_no_gap_it_is_exact(clock):
+    token = CancelToken()
+    async with stall_watchdog(token, 10) as watchdog:
+        await trio.sleep(3.25)
+        watchdog.feed()
+        await token.wait_cancelled()
+    assert trio.current_time() == 13.25
+
+
+async def test_a_loop_that_always_lags_still_finds_a_stall(clock):
+    token = CancelToken()
+    async with stall_watchdog(token, 10):
+        for _ in range(110):
+            await trio.testing.wait_all_tasks_blocked()
+            clock.jump(5)
+    assert token.cancelled
+
+
+@pytest.mark.parametrize("seconds", [0, 0.02])
+async def test_on_the_systems_clock(seconds):
+    assert runs_in_real_time(trio.lowlevel.current_clock())
+    assert not runs_in_real_time(trio.testing.MockClock())
+    token, start = CancelToken(), trio.current_time()
+    with trio.fail_after(PATIENCE):
+        async with stall_watchdog(token, seconds):
+            await token.wait_cancelled()
+    assert trio.current_time() - start >= seconds
