@@ -1,5 +1,5 @@
 """Hedged requests for httpx. Needs the extra: ``pip install 'trio_abandon[httpx]'``."""
 
-from ._http._transport import HedgedTransport
+from ._http._for_httpx import HedgedTransport
 
 __all__ = ["HedgedTransport"]

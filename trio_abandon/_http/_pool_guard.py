@@ -1,7 +1,8 @@
 """Cancelling a request only where httpcore's connection pool survives it.
 
 In httpcore 1.0, a cancellation that lands at one of these points costs the pool a
-slot or a socket for good, and hedging cancels all the time:
+slot or a socket for good, and hedging cancels all the time. httpcore2 has mended the
+first two.
 
 - A queued request is cancelled, and is given a new connection before it has woken up
   to leave. Nobody ever connects that connection or removes it.
@@ -10,8 +11,10 @@ slot or a socket for good, and hedging cancels all the time:
 - A new HTTP/1.1 connection has not been marked active. It is never reused or closed.
 - The TLS handshake is under way. The socket is left to the garbage collector.
 
-So each request runs behind a shield, which the events of the public ``trace``
-extension raise and lower. A transport that sends no events is treated as a queue.
+So a request passes these points behind a shield, which the events of the public
+``trace`` extension raise and lower. A shield hides a cancellation for any length of
+time, so a watcher task outside it decides when to let one in. Most requests find an
+idle connection, and need neither.
 """
 
 from __future__ import annotations
@@ -24,32 +27,51 @@ from trio.lowlevel import (
     ParkingLot,
     checkpoint,
     checkpoint_if_cancelled,
+    current_task,
     enable_ki_protection,
 )
 
-from .._cancel._background_task import BackgroundTask
+from .._util._checks import require_trio
 from .._util._ctrl_c import await_interruptibly
+from .._util._log import logger
+from ._http2 import GRACE, Http2Stream
 
 T = TypeVar("T")
 Trace: TypeAlias = Callable[[str, dict[str, Any]], Awaitable[None]]
-
-#: The most seconds for which a fragile step holds a cancellation off.
-GRACE = 1.0
 
 # A step of httpcore's that does no I/O is over in far fewer scheduler ticks.
 _TICKS = 20
 
 _CONNECTS = ("connect_tcp", "connect_unix_socket", "start_tls")
 
-# A proxy's connection keeps its slot if its handshake is cancelled, and a cancelled
-# HTTP/2 write drops frames from a connection that other requests share.
-_FRAGILE_STEPS = ("proxy.", "socks.", "http2.send_", "http2.receive_remote_settings")
+# A proxy's connection keeps its slot if its handshake is cancelled. An HTTP/2
+# connection that is cancelled as it sets itself up miscounts its streams from then on.
+_PROXY_STEPS = ("proxy.", "socks.")
+_FRAGILE_STEPS = (
+    *_PROXY_STEPS,
+    "http2.send_connection_init.",
+    "http2.receive_remote_settings.",
+)
+
+
+def pool_size(transport: object) -> int:
+    """How many requests `transport` surely serves at once, with none in a queue."""
+    size = getattr(getattr(transport, "_pool", None), "_max_connections", None)
+    return size if type(size) is int else 1
 
 
 class PoolGuard:
-    """Keeps one pool from handing out a slot while a queued request is leaving."""
+    """Keeps one pool from handing out a slot while a queued request is leaving.
 
-    def __init__(self) -> None:
+    Every request to the pool must come through here.
+    """
+
+    def __init__(self, size: int) -> None:
+        #: Whether a cancelled HTTP/2 request was found to be beyond our mending.
+        self.loses_streams = False
+        self._size = size
+        self._open = 0  # requests that want a connection, or have not given it back
+        self._unwatched: set[_Request] = set()
         self._leaving = 0
         self._held_back = ParkingLot()
         # One at a time: a request that leaves may itself free a slot.
@@ -59,32 +81,68 @@ class PoolGuard:
     async def send(
         self, send: Callable[[Trace], Awaitable[T]], users_trace: Trace | None
     ) -> T:
-        """Await ``send(trace)``. Every request to the pool must come through here."""
-        watcher = BackgroundTask("HedgedTransport", shield=False)
+        """Await ``send(trace)``."""
+        require_trio("HedgedTransport()")
+        # Not `async with`: the nursery would wrap the request's error in a group.
+        manager = trio.open_nursery(strict_exception_groups=True)
+        nursery = await manager.__aenter__()
+        try:
+            return await self.send_in_own_task(send, users_trace, nursery)
+        finally:
+            try:
+                await manager.__aexit__(None, None, None)
+            except BaseExceptionGroup as group:  # Ctrl-C
+                raise group.exceptions[0] from None
+
+    @enable_ki_protection
+    async def send_in_own_task(
+        self,
+        send: Callable[[Trace], Awaitable[T]],
+        users_trace: Trace | None,
+        nursery: trio.Nursery | None = None,
+    ) -> T:
+        """Like `send`, but cheaper: a watcher goes in the current task's nursery.
+
+        Whatever cancels the task must cancel that nursery too.
+        """
         await checkpoint_if_cancelled()
-        await self._wait_for_leavers()  # a new request makes the pool assign slots
-        request = _Request(self, users_trace)
-        await watcher.start(request.pass_on_cancellation)
+        while self._leaving:  # a new request makes the pool assign slots
+            await self._held_back.park()
+        nursery = nursery or current_task().parent_nursery
+        assert nursery is not None
+        request = _Request(self, nursery, users_trace)
+        self._open += 1
+        self._unwatched.add(request)
+        if self._open > self._size:
+            # This one may take an idle connection that an earlier one was promised,
+            # so any that has not begun to send may be the one to end up in the queue.
+            for each in [*self._unwatched]:
+                each.shield_if_queued()
+            self._unwatched.clear()
         try:
             with request.shield:
                 response = await await_interruptibly(send, request.trace)
+        except BaseException:
+            request.has_response = False
+            raise
         finally:
+            self._unwatched.discard(request)
             request.ended.set()
-            await watcher.stop()
+            if not request.has_response:
+                self._open -= 1
         return response
 
-    async def _wait_for_leavers(self) -> None:
-        while self._leaving:
-            await self._held_back.park()
-
     async def _let_out(self, request: _Request) -> None:
+        """Cancel a queued request, at a moment when it cannot be given a slot."""
         self._leaving += 1
         try:
             # No more slots come free now, but one may be on its way to this request.
             await _spin(lambda: request.queued)
             async with self._exit:
                 await request.leave_queue()
-        except trio.Cancelled:  # out of time: go out of turn, but ahead of the slots
+        except trio.Cancelled:
+            # So many are leaving that `GRACE` ran out before its turn. It goes now,
+            # while the slots are still held back.
             with trio.CancelScope(shield=True):
                 await request.leave_queue()
             raise
@@ -93,38 +151,73 @@ class PoolGuard:
             if not self._leaving:
                 self._held_back.unpark_all()
 
+    async def _wait_for_leavers(self) -> None:
+        with trio.CancelScope(shield=True):
+            while self._leaving:
+                await self._held_back.park()
+
+    def _stop_hedging(self) -> None:
+        if not self.loses_streams:
+            self.loses_streams = True
+            logger.warning(
+                "HedgedTransport cannot reset HTTP/2 streams with this version of"
+                " httpcore, so it sends each request once from now on"
+            )
+
 
 class _Request:
-    def __init__(self, pool: PoolGuard, users_trace: Trace | None) -> None:
+    """Follows one request through httpcore's steps."""
+
+    _has_connection = False
+    _opening_tunnel = False
+    _watched = False
+    _overdue = False
+    _socket: Any = None
+    _http2: Http2Stream | None = None
+    #: Whether a response has come, and holds its connection until it is closed.
+    has_response = False
+
+    def __init__(
+        self, pool: PoolGuard, nursery: trio.Nursery, users_trace: Trace | None
+    ) -> None:
         self._pool = pool
+        self._nursery = nursery
         self._users_trace = users_trace
-        self._has_connection = False
-        self._opening_tunnel = False
-        self._overdue = False
-        self._stream: Any = None
-        self.shield = trio.CancelScope(shield=True)
+        self.shield = trio.CancelScope()
         self.ended = trio.Event()
 
     @property
     def queued(self) -> bool:
+        """httpcore sends no event for its queue, so this means "no event so far"."""
         return not (self._has_connection or self.ended.is_set())
+
+    def shield_if_queued(self) -> None:
+        if self.queued:
+            self._raise_shield()
 
     async def leave_queue(self) -> None:
         if self.queued:
             self.shield.shield = False
             await _spin(lambda: self.queued)
 
+    def _raise_shield(self) -> None:
+        if self._overdue or self.ended.is_set():
+            return
+        self.shield.shield = True
+        if not self._watched:
+            self._watched = True
+            self._nursery.start_soon(self._pass_on_cancellation, name="HedgedTransport")
+
     @enable_ki_protection
-    async def pass_on_cancellation(self) -> None:
+    async def _pass_on_cancellation(self) -> None:
         """Run beside the request, where its shield does not hide a cancellation."""
         try:
             await self.ended.wait()
-        except trio.Cancelled:
+        except trio.Cancelled:  # not raised again: the request gets its own
             with trio.move_on_after(GRACE, shield=True):
                 if self.queued:
                     await self._pool._let_out(self)
                 await self.ended.wait()
-            raise
         finally:
             self._overdue = True
             self.shield.shield = False
@@ -132,43 +225,65 @@ class _Request:
     async def trace(self, event: str, info: dict[str, Any]) -> None:
         step, _, stage = event.partition(".")[2].partition(".")
         self._has_connection = True
-        connected = step in _CONNECTS and stage == "complete"
-        if connected:
-            self._stream = info["return_value"]
-        fragile = connected or event.startswith(_FRAGILE_STEPS)
-        self.shield.shield = fragile and not self._overdue
-        if (step, stage) == ("send_request_headers", "started"):
-            self._opening_tunnel = _is_connect(info)
+        if self._enter_step(event, step, stage, info):
+            self._raise_shield()
+        elif self._watched:
+            self.shield.shield = False
         frees_slot = self._may_free_slot(step, stage)
         try:
+            if self._http2 is not None and event == "http2.response_closed.started":
+                await self._http2.release()
             if self._users_trace is not None:
                 await self._users_trace(event, info)
         except BaseException:
             frees_slot = True
-            if (step, stage) == ("start_tls", "started") or connected:
-                await self._close_stream()
+            if step in _CONNECTS:
+                await self._close_socket()
             raise
         finally:
             if step in _CONNECTS and stage == "failed":
-                await self._close_stream()
+                await self._close_socket()
+            if event == "http2.receive_remote_settings.complete":
+                self.shield.shield = False  # the wait for the server goes on
             if frees_slot and self._pool._leaving:
-                with trio.CancelScope(shield=True):
-                    await self._pool._wait_for_leavers()
+                await self._pool._wait_for_leavers()
+            if step == "response_closed" and stage != "started" and self.has_response:
+                self.has_response = False
+                if self.ended.is_set():
+                    self._pool._open -= 1
+
+    def _enter_step(
+        self, event: str, step: str, stage: str, info: dict[str, Any]
+    ) -> bool:
+        """Note what the event tells. True if what follows must not be cancelled."""
+        if step in _CONNECTS and stage == "complete":
+            self._socket = info["return_value"]
+            return True
+        if step == "receive_response_headers" and stage == "complete":
+            self.has_response = True
+        elif step == "send_request_headers" and stage == "started":
+            method = getattr(info.get("request"), "method", None)
+            self._opening_tunnel = method == b"CONNECT"
+            if event.startswith("http2."):
+                self._http2 = Http2Stream.find(info)
+                if self._http2 is None:
+                    self._pool._stop_hedging()
+                    return True
+        if self._opening_tunnel or event.startswith(_PROXY_STEPS):
+            # Behind a proxy, even a request that is not queued is at risk at first.
+            self._pool._size = 0
+        return event.startswith(_FRAGILE_STEPS)
 
     def _may_free_slot(self, step: str, stage: str) -> bool:
         """Whether the pool may hand this request's slot on within a few ticks."""
-        if stage == "complete":  # a proxy's refusal closes with no event of its own
-            return self._opening_tunnel and step == "receive_response_headers"
-        return stage == "failed" or step == "response_closed"
+        if stage == "complete" and step == "receive_response_headers":
+            return self._opening_tunnel  # a proxy's refusal closes with no event
+        return stage == "failed" or (step, stage) == ("response_closed", "started")
 
-    async def _close_stream(self) -> None:
-        if self._stream is not None:
+    async def _close_socket(self) -> None:
+        if self._socket is not None:
             with trio.CancelScope(shield=True):
-                await self._stream.aclose()
-
-
-def _is_connect(info: dict[str, Any]) -> bool:
-    return getattr(info.get("request"), "method", None) == b"CONNECT"
+                await self._socket.aclose()
 
 
 async def _spin(busy: Callable[[], bool]) -> None:

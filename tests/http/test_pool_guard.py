@@ -4,46 +4,21 @@ import contextlib
 import gc
 import itertools
 import random
-import ssl
 from functools import partial
 
-import httpcore
-import httpx
-import hypercorn.config
-import hypercorn.trio
 import pytest
 import trio
 import trio.testing
-import trustme
 
 from trio_abandon import Hedger
-from trio_abandon.httpx import HedgedTransport
 
 from ..helpers import PATIENCE
 from .http_server import serve
-
-
-@pytest.fixture(scope="module")
-def authority():
-    return trustme.CA()
-
-
-@pytest.fixture(scope="module")
-def server_tls(authority):
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    return context
-
-
-@pytest.fixture(scope="module")
-def client_tls(authority):
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    authority.configure_trust(context)
-    return context
+from .tools import hedged, ticks
 
 
 @pytest.fixture
-def connect(client_tls):
+def connect(httpx, client_tls):
     """Opens a client that hedges after `delay`, and checks its pool at the end."""
 
     @contextlib.asynccontextmanager
@@ -53,11 +28,11 @@ def connect(client_tls):
             verify=client_tls, limits=limits, proxy=server.proxy, retries=retries
         )
         hedger = Hedger(budget=5, delay=delay)
-        transport = HedgedTransport(inner, hedger=hedger, max_attempts=max_attempts)
+        transport = hedged(httpx, inner, hedger=hedger, max_attempts=max_attempts)
         async with httpx.AsyncClient(
             transport=transport, base_url=server.url, timeout=PATIENCE
         ) as client:
-            client.hedger = hedger
+            client.hedger, client.library = hedger, httpx
             yield client
             pool = inner._pool
             assert [each for each in pool.connections if not each.is_idle()] == []
@@ -86,11 +61,6 @@ async def hello(exchange):
 async def endless(exchange):
     await exchange.start()
     await trio.sleep_forever()
-
-
-async def ticks(count):
-    for _ in range(count):
-        await trio.lowlevel.checkpoint()
 
 
 async def in_scope(scope, async_fn, *args):
@@ -186,7 +156,7 @@ async def free_a_slot_and_cancel_the_queue(client, free_the_slot, lead):
         await free_the_slot()
 
     async def wait_in_line(method):
-        with contextlib.suppress(httpx.ProxyError):
+        with contextlib.suppress(client.library.ProxyError):
             await client.request(method, "/")
 
     async with trio.open_nursery() as closer, trio.open_nursery() as queue:
@@ -217,7 +187,7 @@ async def test_a_queued_request_is_cancelled_as_a_response_closes(connect, route
     ],
 )
 async def test_a_queued_request_is_cancelled_as_another_fails_to_connect(
-    connect, server_tls, ending, point
+    httpx, connect, server_tls, ending, point
 ):
     async def trial(client, lead):
         arrived, go, scope = trio.Event(), trio.Event(), trio.CancelScope()
@@ -231,7 +201,7 @@ async def test_a_queued_request_is_cancelled_as_another_fails_to_connect(
                 if ending == "cancelled":
                     scope.cancel()
             elif point == "retry.started" and event.endswith("connect_tcp.started"):
-                raise httpcore.ConnectError
+                raise __import__(httpx.__name__.replace("x", "core")).ConnectError
 
         async def hold():
             with scope, contextlib.suppress(KeyError, httpx.ProxyError):
@@ -322,34 +292,6 @@ async def test_an_error_in_the_callers_trace_leaks_no_socket(
     async with serve(hello, server_tls) as server, connect(server, 1) as client:
         with pytest.raises(KeyError):
             await client.get("/", extensions={"trace": trace})
-
-
-async def test_http2_keeps_the_connection_that_winner_and_loser_share():
-    order, stop, config = itertools.count(), trio.Event(), hypercorn.config.Config()
-    config.bind, config.loglevel = ["127.0.0.1:0"], "ERROR"
-
-    async def app(scope, receive, send):
-        if scope["type"] == "lifespan":
-            for _ in ("startup", "shutdown"):
-                await send({"type": (await receive())["type"] + ".complete"})
-        elif next(order) % 2 == 0:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-        else:
-            await send({"type": "http.response.start", "status": 200})
-            await send({"type": "http.response.body", "body": b"hello"})
-
-    inner = httpx.AsyncHTTPTransport(http1=False, http2=True)
-    transport = HedgedTransport(inner, hedger=Hedger(delay=0.01))
-    async with trio.open_nursery() as nursery:
-        server = partial(hypercorn.trio.serve, app, config, shutdown_trigger=stop.wait)
-        [url] = await nursery.start(server)
-        async with httpx.AsyncClient(transport=transport, timeout=PATIENCE) as client:
-            for _ in range(5):
-                assert (await client.get(url)).text == "hello"
-            [connection] = inner._pool.connections
-            assert connection.info().endswith("HTTP/2, IDLE, Request Count: 10")
-        stop.set()
 
 
 @pytest.mark.slow

@@ -1,0 +1,119 @@
+"""Leaving an HTTP/2 connection fit for the requests that share it.
+
+httpcore 1.0 and httpcore2 do three things to a request that is cancelled or closed
+early, and no public interface of theirs can undo them:
+
+- They leave its stream open. The server goes on working, and once 100 are open every
+  new request on the connection fails.
+- They drop the data that it had not read, and never give that much of the
+  flow-control window back. In the end the server can send nothing.
+- If it was about to write, they drop the frames that it had taken from the shared
+  buffer, which may be another request's.
+
+This is the one module that touches the private parts of their HTTP/2 connection.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from .._cancel._background_task import BackgroundTask
+
+#: The most seconds for which a step that must not be cut holds a cancellation off.
+GRACE = 1.0
+
+PRIVATE_PARTS = (
+    "_connection_error",
+    "_events",
+    "_h2_state",
+    "_network_stream",
+    "_write_outgoing_data",
+)
+
+_CANCEL = 0x8  # the error code for a stream that is no longer needed (RFC 9113)
+
+
+class Http2Stream:
+    """One request's share of a connection."""
+
+    def __init__(self, connection: Any, request: object, stream_id: int) -> None:
+        self._connection = connection
+        self._request = request
+        self._id = stream_id
+        if not isinstance(connection._network_stream, _WholeWrites):
+            connection._network_stream = _WholeWrites(connection)
+
+    @classmethod
+    def find(cls, info: dict[str, Any]) -> Http2Stream | None:
+        """Call this inside the trace event ``http2.send_request_headers.started``.
+
+        The event does not name its connection, and the pool may be hidden in a user's
+        wrapper. But it is the connection that sends the event, so it is on the stack.
+        """
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_code.co_name != "handle_async_request":
+            frame = frame.f_back
+        connection = frame and frame.f_locals.get("self")
+        if all(hasattr(connection, name) for name in PRIVATE_PARTS):
+            return cls(connection, info["request"], info["stream_id"])
+        return None
+
+    async def release(self) -> None:
+        """Call this just before httpcore forgets the stream, behind its shield."""
+        connection = self._connection
+        h2 = connection._h2_state
+        unread = sum(
+            getattr(event, "flow_controlled_length", 0)
+            for event in connection._events.get(self._id, ())
+        )
+        is_open = self._id in h2.streams and h2.streams[self._id].open
+        if not (is_open or unread):
+            return
+        try:
+            if is_open:
+                h2.reset_stream(self._id, _CANCEL)
+            h2.acknowledge_received_data(unread, self._id)
+            with trio.move_on_after(GRACE):
+                await connection._write_outgoing_data(self._request)
+        except Exception:
+            pass  # the connection is broken, and tells each request that still uses it
+
+
+class _WholeWrites:
+    """Stands in for a connection's network stream, and lets a write finish."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._stream = connection._network_stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @enable_ki_protection
+    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        if not buffer:
+            return
+        shield = trio.CancelScope(shield=True)
+
+        async def limit_once_cancelled() -> None:
+            try:
+                await trio.sleep_forever()
+            finally:
+                shield.deadline = trio.current_time() + GRACE
+
+        watcher = BackgroundTask("HedgedTransport", shield=False)
+        await watcher.start(limit_once_cancelled)
+        try:
+            with shield:
+                await self._stream.write(buffer, timeout)
+        finally:
+            await watcher.stop()
+        if shield.cancelled_caught:
+            # The server has stopped reading, and nothing can follow half a frame.
+            self._connection._connection_error = True
+            await trio.aclose_forcefully(self._stream)
+            await trio.lowlevel.checkpoint()
