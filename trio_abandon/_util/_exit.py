@@ -1,28 +1,96 @@
-"""Work that must be done before the interpreter exits and kills the daemon threads."""
+"""Work that must be done before the process ends and kills the daemon threads.
+
+`atexit` does not run in every process. A `multiprocessing` child ends with `os._exit`,
+but shuts `threading` down first, so we listen there too. A child of a bare `os.fork`
+usually calls `os._exit` itself, which nothing can observe. The last moment that we do
+see there is the end of a Trio run.
+"""
 
 from __future__ import annotations
 
 import atexit
+import contextlib
+import os
+import sys
+import threading
 import time
 from collections.abc import Callable
 
-#: How long the interpreter's exit waits, in all, for cleanups that are under way.
+import trio
+
+from ._fork import reset_in_child
+
+#: How long the end of the process waits, in all, for cleanups that are under way.
 EXIT_WAIT = 1.0
 
+_FIRST_PID = os.getpid()
+
 _waits: dict[Callable[[float], object], None] = {}
+_is_forked = False
+_waited = 0.0
+_is_ending = False
 
 
 def wait_at_exit(wait: Callable[[float], object]) -> None:
-    """Call ``wait(deadline)`` at exit. Calling this again does nothing.
+    """Call ``wait(deadline)`` when the process is about to end, perhaps more than once.
 
-    All such functions share the one deadline, which is on `time.monotonic`.
+    All such functions share the one deadline, which is on `time.monotonic`. Call this
+    whenever new work begins, since it may be in a new process or a new Trio run.
     """
     if not _waits:
-        atexit.register(_run_waits)
+        _listen_for_exit()
     _waits[wait] = None
+    if _is_forked and trio.lowlevel.in_trio_run() and not _in_multiprocessing_child():
+        trio.lowlevel.add_instrument(_end_of_run)
 
 
-def _run_waits() -> None:
-    deadline = time.monotonic() + EXIT_WAIT
+def is_ending() -> bool:
+    """False in a wait at the end of a Trio run, after which the process may go on."""
+    return _is_ending
+
+
+def _listen_for_exit() -> None:
+    global _is_forked
+    _is_forked = os.getpid() != _FIRST_PID
+    reset_in_child(_note_fork)
+    atexit.register(_wait_before_exit)
+    with contextlib.suppress(RuntimeError):  # `threading` has shut down already
+        threading._register_atexit(_wait_if_multiprocessing)  # type: ignore[attr-defined]
+
+
+def _note_fork() -> None:
+    global _is_ending, _is_forked, _waited
+    _is_ending, _is_forked, _waited = False, True, 0.0
+
+
+def _in_multiprocessing_child() -> bool:
+    module = sys.modules.get("multiprocessing")
+    parent = None if module is None else module.parent_process()
+    return parent is not None
+
+
+def _wait_if_multiprocessing() -> None:
+    # Elsewhere `atexit` is the better moment: other threads have been joined by then.
+    if _in_multiprocessing_child():
+        _wait_before_exit()
+
+
+def _wait_before_exit() -> None:
+    """Some children get here twice, and wait no longer for that."""
+    global _is_ending, _waited
+    _is_ending, start = True, time.monotonic()
+    _run_waits(start + EXIT_WAIT - _waited)
+    _waited += time.monotonic() - start
+
+
+def _run_waits(deadline: float) -> None:
     for wait in list(_waits):
         wait(deadline)
+
+
+class _EndOfRun(trio.abc.Instrument):
+    def after_run(self) -> None:
+        _run_waits(time.monotonic() + EXIT_WAIT)
+
+
+_end_of_run = _EndOfRun()

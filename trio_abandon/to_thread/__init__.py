@@ -1,14 +1,11 @@
 """Blocking work that a cancelled task can walk away from, without losing data."""
 
-from ._calls._limiter import AbandonLimiter, TooManyAbandoned, current_default_limiter
-from ._calls._registry import (
-    AbandonedCall,
-    CallStatistics,
-    abandoned_calls,
-    statistics,
-    wait_abandoned_done,
-)
+from ._calls._limiter import AbandonLimiter, current_default_limiter
+from ._calls._on_abandon import on_abandon
+from ._calls._registry import abandoned_calls, statistics, wait_abandoned_done
 from ._calls._run_sync import run_sync
+from ._calls._slots import TooManyAbandoned
+from ._calls._snapshots import AbandonedCall, CallStatistics
 from ._calls._submit import submit
 from ._calls._worker import current_token, sleep, time_remaining
 from ._stdio._stdin import input, stdin
@@ -29,6 +26,7 @@ __all__ = [
     "current_default_limiter",
     "current_token",
     "input",
+    "on_abandon",
     "print",
     "run_sync",
     "sleep",

@@ -12,7 +12,7 @@ import trio
 
 from trio_abandon import CancelToken, to_thread
 
-from ...helpers import PATIENCE
+from ...helpers import PATIENCE, logged
 from ..tools import counts, leaves_no_call, settle  # noqa: F401
 
 
@@ -49,8 +49,8 @@ class Books:
 
     def check(self, calls):
         settle()
-        logged = [record.exc_info[1].args[0] for record in self.caplog.records]
-        owners = collections.Counter(self.returned + self.discarded + logged)
+        errors = [error.args[0] for _, error in logged(self.caplog)]
+        owners = collections.Counter(self.returned + self.discarded + errors)
         assert owners == collections.Counter(set(self.made))
         assert len(self.made) == len(owners) < calls  # and some never started
         assert self.returned

@@ -15,6 +15,7 @@ from trio_abandon import dump, to_thread
 from trio_abandon.to_thread._streams import _operation
 from trio_abandon.to_thread._streams._serial_worker import SerialWorker
 
+from ..tools import no_threads
 from .tools import Steered, cancel_when_blocked, run_until_ctrl_c, until
 
 
@@ -134,20 +135,15 @@ async def test_a_resumed_read_is_no_longer_abandoned(monkeypatch):
 
 
 @every_kind
-async def test_when_the_os_refuses_a_thread(kind, monkeypatch):
-    def refuse(*args):
-        raise RuntimeError("can't start new thread")
-
+async def test_when_the_os_refuses_a_thread(kind):
     file = Steered(ENDS[kind])
     stream, use = kind(file)
-    with monkeypatch.context() as patch:
-        patch.setattr(_operation, "start_thread_soon", refuse)
-        with pytest.raises(RuntimeError, match="can't start"):
-            await use()
+    with no_threads(), pytest.raises(RuntimeError, match="can't start"):
+        await use()
     assert to_thread.statistics().running == 0
     await use()
-    monkeypatch.setattr(_operation, "start_thread_soon", refuse)
-    await stream.aclose()
+    with no_threads():
+        await stream.aclose()
     assert (file.steps, len(file.closed_on)) == (1, 1)
 
 

@@ -2,76 +2,91 @@
 
 ::
 
-    NEW --work()--> RUNNING ----> FINISHED --take()--> CLOSED
-     |                 |             |
-     | abandon()       | abandon()   | abandon()
-     v                 v             v
-    CLOSED          hooks, then   discard ------------> CLOSED
-    (never starts)  discard
+    enter()          admit()            work()          worker ends
+    ------> WAITING --------> ADMITTED -------> RUNNING -----------> FINISHED
+               |                 |               |   ^                |     |
+               |  withdraw() or  |     abandon() |   | resume()       |     |
+               |  abandon()      |               v   |      abandon() |     | take()
+               |                 |             ABANDONED              v     |
+               |                 |                 +--------------> CLEANING|
+               |                 |                   worker ends      |     |
+               v                 v                          hooks end v     v
+               +-----------------+------------------------------------ CLOSED
 
-The caller and the worker race at every arrow, so each is one step under the
-registry's lock. Whoever loses a race learns it there, and a result gets one owner.
+The caller and the worker race at every arrow, so each move is one step under `lock`.
+Whoever loses a race learns it there, and a result gets one owner.
 """
 
 from __future__ import annotations
 
 import contextvars
 import enum
-import sys
+import logging
 import threading
 import time
-import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import outcome
-from trio.lowlevel import in_trio_run, start_thread_soon
+from trio.lowlevel import start_thread_soon
 
 from ..._cancel._cancellation import Cancellation
+from ..._cancel._futures import in_signal_handler
 from ..._cancel._latch import Latch
 from ..._cancel._token import CancelToken
 from ..._util._checks import call_sync
-from ..._util._log import logger
+from ..._util._exit import wait_at_exit
+from ..._util._fork import reset_in_child
 from .._sockets._watch import SocketWatch
-from . import _registry
-from ._hooks import NO_HOOKS, Hooks, dispose, run_hook
-from ._limiter import AbandonLimiter, Admit
-from ._registry import lock
+from ._cleanup import Cleanup
+from ._hooks import NO_HOOKS, Hooks
+from ._hooks import forget_event_loop as forget_event_loop
+from ._interrupt import due_blocks, open_blocks
+from ._reports import abandonments, log_abandoned
+from ._slots import OnTurn, Slots, forget_parent, lock, process_totals
 
 
 class _State(enum.Enum):
-    NEW = enum.auto()
+    WAITING = enum.auto()
+    ADMITTED = enum.auto()
     RUNNING = enum.auto()
     FINISHED = enum.auto()
+    ABANDONED = enum.auto()
+    CLEANING = enum.auto()
     CLOSED = enum.auto()
 
 
-_NEW, _RUNNING, _FINISHED, _CLOSED = _State
+_WAITING, _ADMITTED, _RUNNING, _FINISHED, _ABANDONED, _CLEANING, _CLOSED = _State
 _NO_RESULT = (None, None)
 
 
 class _Current(threading.local):
+    #: The call that this thread is the worker of.
     call: Call | None = None
+    #: The call whose slot this thread still holds, while it runs done-callbacks.
+    finishing: Call | None = None
 
 
-#: The call that this thread is the worker of.
 current = _Current()
+
+#: The calls that are not closed, oldest first. A worker removes its own, so this stays
+#: right when the Trio run that made the call is long gone.
+calls: dict[Call, None] = {}
 
 
 class Call:
-    """Enter it with `request`, run `work` on a thread, then `take` or `abandon` it.
+    """`enter` it, run `work` on a thread once it is admitted, then `take` or `abandon`.
 
     On the Trio thread, call its methods under Ctrl-C protection.
     """
 
-    # Only what most calls never touch has its default here, where access is slower.
-
     #: A token that will have the call abandoned, perhaps only a moment later.
     follows: CancelToken | None = None
-    _helper: int | None = None
-    _threads = 0  # how many still have work to do for an abandoned call
-    _hooks_ran: Latch[bool] | None = None
-    _worker_ended: Latch[bool] | None = None
+    #: The caller's context. None if it is the caller who abandons, and so is in it.
+    context: contextvars.Context | None = None
+    _cleanup: Cleanup | None = None
+    _interrupt_error: BaseException | None = None
 
     def __init__(
         self,
@@ -79,13 +94,11 @@ class Call:
         args: tuple[object, ...],
         name: str,
         hooks: Hooks,
-        limiter: AbandonLimiter | None,
+        slots: Slots | None,
     ) -> None:
         self.name: str = name
-        self.limiter: AbandonLimiter | None = limiter
+        self.slots: Slots | None = slots
         self.created: float = time.monotonic()
-        self.admitted: bool = False
-        self.abandoned: bool = False
         self.reason: object = None
         #: The clock and the deadline behind `time_remaining`.
         self.deadline: tuple[Callable[[], float], float] | None = None
@@ -94,21 +107,20 @@ class Call:
         self._job: tuple[Callable[..., object], tuple[object, ...]] | None
         self._job = (sync_fn, args)
         self._hooks = hooks
-        self._state = _NEW
+        self._state = _WAITING
         self._result: tuple[Any, BaseException | None] = _NO_RESULT
         self._worker: int | None = None
         self._token: CancelToken | None = None
         self._done: Latch[bool] | None = None
         self._sockets: SocketWatch | None = None
-        self._context: contextvars.Context | None = None
         if hooks.interrupt_sockets:
             self._sockets = SocketWatch(name, self.token)
 
-    # Most calls need neither of the next two.
+    # Most calls need neither of the next two, so each is made on first use.
 
     @property
     def done(self) -> Latch[bool]:
-        """Set when the call is off the books, with no thread left working for it."""
+        """Set when the call is closed, with no thread left working for it."""
         with lock:
             if self._done is None:
                 self._done = Latch()
@@ -128,162 +140,158 @@ class Call:
         """The worker's `current_token()`."""
         return self.token
 
-    # The caller's side.
+    # The caller's moves.
 
-    def request(self, admit: Admit) -> bool:
-        """Enter the books. True with a slot; else the limiter calls `admit` later.
+    def enter(self, on_turn: OnTurn = lambda _: None) -> bool:
+        """Ask for a slot. True if admitted; otherwise `on_turn` is called later.
 
-        With no limiter, the caller finds a slot itself and sets `admitted`.
+        A call with no `slots` waits until its caller has a slot from elsewhere, and
+        calls `admit`. Raises `TooManyAbandoned`.
         """
+        wait_at_exit(_wait_for_cleanups)
+        reset_in_child(_forget_parent, lock)
         with lock:
-            if self.limiter is not None:
-                self.admitted = self.limiter._request(self, admit)
-            _registry.add(self)
-            return self.admitted
+            if self.slots is not None:
+                self.slots.request(self, on_turn)
+            calls[self] = None
+            return self._state is _ADMITTED
 
-    def start(
-        self,
-        context: contextvars.Context,
-        finished: Callable[[], object],
-        *,
-        may_block: bool = False,
-    ) -> None:
-        """Run `work` with no Trio involved, then `finished`, on a cached thread.
+    def admit(self) -> None:
+        """Hold `lock`."""
+        self._state = _ADMITTED
 
-        Unless `finished` `may_block`, it runs when the thread is already on offer for
-        its next job. If the OS refuses a thread, that error comes out and the call is
-        still new.
+    def start(self, then: Callable[[], object], *, for_user: bool) -> None:
+        """Run `work` on a cached thread, with no Trio involved, and `then` after it.
+
+        If it is `for_user`, the thread has the call's name and context, and `then` may
+        block, so the call keeps its slot meanwhile. Otherwise `then` runs once the
+        thread is on offer again, so that a job that it causes needs no new thread.
+
+        If the OS refuses a thread, that error comes out and the call is still admitted.
         """
-        self._context = context
-        todo = [finished]  # emptied, as the traceback of an error keeps these frames
+        # The traceback of the worker's error keeps these frames, and `then` may keep
+        # that error. Emptying the list breaks the cycle.
+        todo = [then]
 
-        def job() -> None:
-            context.run(_outside_async, self.work)
-            if may_block:
-                todo.pop()()
+        def work_for_user() -> None:
+            if (context := self.context) is not None:  # None once the call is closed
+                context.copy().run(self.work, True)
+            self._finish_in_slot(todo.pop())
 
         def deliver(result: outcome.Outcome[None]) -> None:
             result.unwrap()
             if todo:
                 todo.pop()()
 
-        start_thread_soon(job, deliver, self.name)
+        if for_user:
+            start_thread_soon(work_for_user, deliver, self.name)
+        else:  # naming the thread would be a tenth of a small read's cost
+            start_thread_soon(self.work, deliver)
 
     def take(self) -> tuple[Any, BaseException | None] | None:
         """Claim the value and the error, or get None if `abandon` came first."""
         with lock:
-            if self._state is not _FINISHED or self.abandoned:
+            if self._state is not _FINISHED:
                 return None
-            self._state = _CLOSED  # `work` has already left the limiter
-            _registry.calls.pop(self, None)
-        result, self._result = self._result, _NO_RESULT
-        self.task = None
+            self._close()
         self._let_go()
-        return result
+        return self._pop_result()
 
     def withdraw(self, reason: object = None) -> bool:
-        """Close a call that has not started, without serving the limiter's queue."""
+        """Close a call that has not started. It is left to the caller to `serve`."""
         with lock:
-            if self._state is not _NEW:
+            if self._state not in (_WAITING, _ADMITTED):
                 return False
             self.reason = reason
             self._close()
+            self._leave_limiter()
         self._let_go()
         return True
 
     def abandon(self, reason: object, origin: str) -> bool:
         """Leave the call to itself, without blocking. False if already settled."""
-        record, token = Cancellation.now(reason, origin), self.token._state
+        record, token = Cancellation.now(reason, origin), self.token
+        if (context := self.context) is None:
+            context = contextvars.copy_context()
         with lock:
-            state = self._state
-            if state is _CLOSED or self.abandoned:
+            state, cleanup = self._state, None
+            if state in (_ABANDONED, _CLEANING, _CLOSED):
                 return False
-            # Whoever loses to us must find the reason in the token too.
-            token.claim(record)
+            # A worker that sees the new state must find the reason in its token too.
+            token._state.claim(record)
             self.reason = reason
-            if state is _NEW:
+            self._leave_limiter()
+            if state in (_WAITING, _ADMITTED):
                 self._close()
             else:
-                self._mark_abandoned(state)
-                needs_helper = state is _FINISHED or self._hooks_ran is not None
+                cleanup = self._begin_cleanup(context)
         try:
-            token.notify(False)
+            token._state.notify(False)
         finally:
-            if state is _NEW:
+            if cleanup is None:
                 self._let_go()
+            elif state is _RUNNING:
+                cleanup.interrupt()
             else:
-                if self._sockets is not None:
-                    self._sockets.interrupt()
-                if needs_helper:
-                    self._start_helper(state)
-            if self.limiter is not None:
-                self.limiter._admit_waiting()
+                cleanup.dispose_soon(self._pop_result())
+            if self.slots is not None:
+                self.slots.serve()
+        if cleanup is not None and abandonments.isEnabledFor(logging.INFO):
+            # Last, because a handler may need a lock that the stuck worker holds.
+            log = partial(log_abandoned, self.name, self.age(), record.text)
+            self._report(partial(context.copy().run, log))
         return True
+
+    def _begin_cleanup(self, context: contextvars.Context) -> Cleanup:
+        self._cleanup = cleanup = Cleanup(
+            self.name, self._hooks, self.token, context, self._cleanup_ended
+        )
+        if self._state is _RUNNING:
+            blocks = open_blocks.get(self.worker_token(), ())
+            cleanup.plan_interrupt(self._sockets, blocks)
+        self._state = _ABANDONED if self._state is _RUNNING else _CLEANING
+        self.task = None
+        process_totals.abandoned += 1
+        if self.slots is not None:
+            self.slots.abandoned.add(self)
+            self.slots.totals.abandoned += 1
+        return cleanup
+
+    def _report(self, log: Callable[[], None]) -> None:
+        if in_signal_handler():
+            # The code that it has interrupted may be halfway through a log handler.
+            self.done.add(object(), lambda _: log())
+        else:
+            log()
 
     def resume(self) -> None:
         """Undo `abandon`, if the worker still runs and there were no hooks to fire."""
         with lock:
-            if not (
-                self.abandoned and self._state is _RUNNING and self._hooks is NO_HOOKS
-            ):
+            if self._state is not _ABANDONED or self._hooks is not NO_HOOKS:
                 return
-            self.abandoned, self.reason = False, None
-            if self.limiter is not None:
-                self.limiter._mark_resumed(self)
+            self._state, self.reason, self._cleanup = _RUNNING, None, None
+            if self.slots is not None:
+                self.slots.abandoned.discard(self)
+                self.slots.holders.add(self)
             done, self._done = self._done, None
         if done is not None:
             done.set(True)  # whoever waits for abandoned calls must look again
 
-    def _mark_abandoned(self, state: _State) -> None:
-        self._threads = 1
-        if state is _RUNNING:
-            self._worker_ended = Latch()
-            if self._hooks.on_abandon is not None:
-                self._threads = 2
-                self._hooks_ran = Latch()
-        self.abandoned = True
-        self.task = None
-        if self.limiter is not None:
-            self.limiter._mark_abandoned(self)
+    # The worker's moves.
 
-    def _start_helper(self, state: _State) -> None:
-        context = self._context
-        context = contextvars.copy_context() if context is None else context.copy()
-
-        def help_(repeat_every: float | None = self._hooks.repeat_every) -> None:
-            self._helper = threading.get_ident()
-            try:
-                if state is _FINISHED:
-                    context.run(_outside_async, self._dispose)
-                else:
-                    context.run(_outside_async, self._interrupt, repeat_every)
-            finally:
-                self._helper = None
-                self._thread_ended()
-
-        if state is _FINISHED and self._hooks.discard is None:
-            help_()  # at most a line to log
-            return
-        try:
-            start_thread_soon(help_, lambda _: None, f"cleanup of {self.name}")
-            return
-        except RuntimeError:  # also what Python 3.12 says once it is exiting
-            if state is _RUNNING and in_trio_run():
-                # It may wait for the stuck worker, and so stop every task.
-                logger.exception("no thread for on_abandon of %r", self.name)
-                self._thread_ended()
-                return
-        help_(None)  # better to block the caller than to lose the cleanup
-
-    # The worker's side.
-
-    def work(self) -> None:
+    def work(self, keep_slot: bool = False) -> None:
+        """Run the function, unless the call was closed first."""
+        slots = self.slots
         with lock:
-            if self._job is None or self._state is not _NEW:
+            if self._state is not _ADMITTED:
                 return
+            assert self._job is not None
             (sync_fn, args), self._job = self._job, None
             self._state = _RUNNING
             self._worker = threading.get_ident()
+            process_totals.started += 1
+            if slots is not None:
+                slots.totals.started += 1
         current.call = self
         try:
             if self._sockets is not None:
@@ -295,102 +303,143 @@ class Call:
         del sync_fn, args
         if self._sockets is not None:
             self._sockets.end()
-        limiter = self.limiter
         with lock:
-            self._state = _FINISHED
-            abandoned = self.abandoned
-            if not abandoned:
-                self._worker = None
-                if limiter is not None:
-                    limiter._running.discard(self)
-        if abandoned:
-            assert self._worker_ended is not None
-            self._worker_ended.set(True)
+            cleanup = None
+            if self._state is _RUNNING:
+                self._state, self._worker = _FINISHED, None
+                if slots is not None and not keep_slot:
+                    slots.release(self)
+            elif self._state is _ABANDONED:  # not so in a child that the worker forked
+                self._state, cleanup = _CLEANING, self._cleanup
+        if cleanup is not None:
             try:
-                self._dispose()
+                cleanup.worker_ended(self._pop_result(), self.caused)
             finally:
-                self._worker = None
-                self._thread_ended()
-        elif limiter is not None and limiter._waiting:
-            limiter._admit_waiting()
+                self._worker = cleanup = None
+        elif slots is not None and slots.queue:
+            slots.serve()
 
-    def _interrupt(self, every: float | None) -> None:
-        on_abandon = self._hooks.on_abandon
-        assert on_abandon is not None
-        assert self._hooks_ran is not None
-        assert self._worker_ended is not None
-        while self._state is _RUNNING:
-            run_hook("on_abandon", self.name, on_abandon)
-            self._hooks_ran.set(True)
-            if every is None:
-                break
-            self._worker_ended.wait_sync(every)
+    def _finish_in_slot(self, finish: Callable[[], object]) -> None:
+        assert self.slots is not None
+        current.finishing = self
+        try:
+            finish()
+        finally:
+            current.finishing = None
+            with lock:
+                self.slots.release(self)
+            self.slots.serve()
 
-    def _dispose(self) -> None:
-        result, self._result = self._result, _NO_RESULT
-        dispose(self.name, self._hooks, self.token, *result)
-
-    def _thread_ended(self) -> None:
+    def _cleanup_ended(self) -> None:
         with lock:
-            self._threads -= 1
-            if self._threads:
-                return
             self._close()
-        if self._hooks_ran is not None:
-            self._hooks_ran.set(True)
+            self._leave_limiter()
         self._let_go()
 
-    def _let_go(self) -> None:
-        """Follows `_close`, without the lock: these may have finalizers."""
-        self._job = self._context = None
-        self._hooks = NO_HOOKS
-        if self._done is not None:
-            self._done.set(True)
+    def _pop_result(self) -> tuple[Any, BaseException | None]:
+        result, self._result = self._result, _NO_RESULT
+        return result
 
     def _close(self) -> None:
         self._state = _CLOSED
         self.task = None
-        _registry.calls.pop(self, None)
-        if self.limiter is not None:
-            self.limiter._forget(self)
+        calls.pop(self, None)
 
-    # For the registry.
+    def _leave_limiter(self) -> None:
+        if self.slots is not None:
+            self.slots.queue.pop(self, None)
+            self.slots.abandoned.discard(self)
+            self.slots.release(self)
+
+    def _let_go(self) -> None:
+        """Follows `_close`, without the lock: these may have finalizers."""
+        self._job = self.context = self._cleanup = self._interrupt_error = None
+        self._hooks = NO_HOOKS
+        if self._done is not None:
+            self._done.set(True)
+
+    # Whether an error is news.
+
+    def blame_interrupt(self, error: BaseException) -> None:
+        self._interrupt_error = error
+
+    def caused(self, error: BaseException) -> bool:
+        """Whether `error` comes of a socket that we shut down, or of a block's hook.
+
+        Each client has errors of its own for a lost connection. One of Python's that is
+        not about I/O, such as a `KeyError`, is more likely a bug.
+        """
+        if error is self._interrupt_error:
+            return True
+        kind = type(error)
+        return (
+            self._sockets is not None
+            and getattr(self._sockets, "has_interrupted", False)
+            and (
+                issubclass(kind, (OSError, EOFError))
+                or kind.__module__ not in ("builtins", "trio", "trio_abandon")
+            )
+        )
+
+    # For whoever looks on.
+
+    @property
+    def abandoned(self) -> bool:
+        return self._state in (_ABANDONED, _CLEANING)
 
     def status(self) -> str:
-        if self.abandoned:
-            return "abandoned"
-        if self._state is _FINISHED:
-            return "finished"
-        return "running" if self.admitted else "waiting"
+        if self._state is _WAITING:
+            return "waiting"
+        if self._state in (_ADMITTED, _RUNNING):
+            return "running"
+        return "abandoned" if self.abandoned else "finished"
+
+    def is_starting(self) -> bool:
+        """Whether it has a slot, and its worker has yet to begin."""
+        return self._state is _ADMITTED
 
     def age(self) -> float:
         return time.monotonic() - self.created
 
     def thread_id(self) -> int:
         """Its worker's, or else that of the thread that runs a hook, or else 0."""
-        return self._worker or self._helper or 0
+        cleanup = self._cleanup
+        return self._worker or (cleanup and cleanup.helper) or 0
 
-    def stack(self) -> traceback.StackSummary:
-        frame = sys._current_frames().get(self.thread_id())
-        if frame is None:
-            return traceback.StackSummary()
-        return traceback.extract_stack(frame)
+    def owes_interrupt(self) -> bool:
+        """Whether an ``on_abandon`` callback is due, and has yet to run once."""
+        return not all(latch.get() for latch in self._first_rounds())
+
+    @property
+    def _hooks_ran(self) -> Latch[bool] | None:
+        return next((each for each in self._first_rounds() if not each.get()), None)
+
+    def _first_rounds(self) -> list[Latch[bool]]:
+        with lock:
+            if self._cleanup is None:
+                return []
+            blocks = due_blocks(self.worker_token())
+            latches = [self._cleanup.tried, *(block.tried for block in blocks)]
+        return [latch for latch in latches if latch is not None]
+
+    # Exit and fork.
 
     def wait_for_cleanup(self, deadline: float) -> None:
-        """Wait for a `discard` that is owed, or else for one round of `on_abandon`."""
+        """Wait for a `discard` that is owed, or else for one round of each hook."""
         follows = self.follows
         if follows and follows.cancelled and self._state in (_RUNNING, _FINISHED):
             # A signal handler has left the abandoning to another thread.
             self.token.wait_cancelled_sync(max(0, deadline - time.monotonic()))
         with lock:
-            latch = self._hooks_ran if self._hooks.discard is None else self.done
-            if latch is None or not self.abandoned:
-                return
-        latch.wait_sync(max(0, deadline - time.monotonic()))
+            owes_discard = self.abandoned and self._hooks.discard is not None
+            latches = [self.done] if owes_discard else self._first_rounds()
+        for latch in latches:
+            latch.wait_sync(max(0, deadline - time.monotonic()))
 
     def forget(self) -> None:
         """In a forked child: the worker, the hooks and the sockets are the parent's."""
         self._close()
+        self._leave_limiter()
         self.done.claim(True)
         if self.reason is None and self._worker != threading.get_ident():
             self.reason = "process forked"  # lets its future be cancelled
@@ -399,12 +448,25 @@ class Call:
             self._sockets.end()
 
 
-def _outside_async(fn: Callable[..., object], *args: object) -> None:
-    forget_event_loop()
-    fn(*args)
+def current_holder() -> Call | None:
+    """The call whose slot this thread would waste by waiting."""
+    return current.call or current.finishing
 
 
-def forget_event_loop() -> None:
-    """A worker's context is a copy of the caller's, where anyio names its loop."""
-    if sniffio := sys.modules.get("sniffio"):  # not a dependency of ours
-        sniffio.current_async_library_cvar.set(None)
+def _wait_for_cleanups(deadline: float) -> None:
+    """Workers are daemon threads, which would die with their cleanup half done."""
+    with lock:
+        left = list(calls)
+    for call in left:
+        call.wait_for_cleanup(deadline)
+    with lock:  # these include the blocks of idle streams, which have no call
+        blocks = [each for token in list(open_blocks) for each in due_blocks(token)]
+    for block in blocks:
+        block.tried.wait_sync(max(0, deadline - time.monotonic()))
+
+
+def _forget_parent() -> None:
+    for call in list(calls):
+        call.forget()
+    open_blocks.clear()
+    forget_parent()

@@ -1,15 +1,15 @@
-"""What to do when a call is abandoned."""
+"""The options that say what to do when a call is abandoned, and running one of them."""
 
 from __future__ import annotations
 
+import contextvars
+import logging
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import trio
-
-from ..._cancel._token import CancelToken
-from ..._util._checks import call_sync, check_number, check_sync_fn
-from ..._util._log import exc_info, logger
+from ..._util._checks import call_hook, check_hook, check_number
+from ..._util._log import log_error
 
 
 class Hooks(NamedTuple):
@@ -29,38 +29,36 @@ def make_hooks(
     interrupt_sockets: bool,
 ) -> Hooks:
     if on_abandon is not None:
-        check_sync_fn("on_abandon", on_abandon)
+        check_hook("on_abandon", on_abandon)
     if repeat_every is not None:
         check_number("repeat_every", repeat_every, positive=True)
         if on_abandon is None:
             raise ValueError("repeat_every needs an on_abandon to repeat")
     if discard is not None:
-        check_sync_fn("discard", discard)
+        check_hook("discard", discard)
+    if on_abandon is None and discard is None and not interrupt_sockets:
+        return NO_HOOKS
     return Hooks(on_abandon, repeat_every, discard, bool(interrupt_sockets))
-
-
-def dispose(
-    call_name: str,
-    hooks: Hooks,
-    token: CancelToken,
-    value: object,
-    error: BaseException | None,
-) -> None:
-    """Discard the value, or log the error, that a caller has missed."""
-    if error is None:
-        if hooks.discard is not None:
-            run_hook("discard", call_name, hooks.discard, value)
-        return
-    # A worker that stops as asked, at `token` or `check_cancelled`, has not failed.
-    rest = token._without_own(error)
-    if rest is not None and not isinstance(rest, trio.Cancelled):
-        logger.info("the abandoned call %r failed", call_name, exc_info=exc_info(error))
 
 
 def run_hook(
     kind: str, call_name: str, hook: Callable[..., object], *args: object
 ) -> None:
     try:
-        call_sync(kind, hook, *args)
-    except BaseException:  # on this thread, nobody else could see it
-        logger.exception("%s of the abandoned call %r raised", kind, call_name)
+        call_hook(kind, hook, *args)
+    except BaseException as exc:  # on this thread, nobody else could see it
+        message = "%s of the abandoned call %r raised"
+        log_error(logging.ERROR, exc, message, kind, call_name)
+
+
+def context_for_thread() -> contextvars.Context:
+    """A copy of the current context, for a worker or a hook."""
+    context = contextvars.copy_context()
+    context.run(forget_event_loop)
+    return context
+
+
+def forget_event_loop() -> None:
+    """A worker's context is a copy of the caller's, where anyio names its loop."""
+    if sniffio := sys.modules.get("sniffio"):  # not a dependency of ours
+        sniffio.current_async_library_cvar.set(None)

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from inspect import CO_COROUTINE
-from types import FunctionType, MethodType
 from typing import Any, TypeVar, TypeVarTuple
 
 import trio
-from trio import current_effective_deadline
 from trio.lowlevel import (
     checkpoint_if_cancelled,
     current_clock,
     current_task,
     enable_ki_protection,
 )
-from trio.to_thread import run_sync as trio_run_sync
 
 from ..._cancel._errors import cancel_reason
 from ..._cancel._latch import Latch
@@ -27,10 +23,11 @@ from ..._util._checks import (
     name_of,
     require_trio,
 )
-from ._call import Call
-from ._hooks import NO_HOOKS, make_hooks
-from ._limiter import AbandonLimiter, TooManyAbandoned, _default
-from ._registry import add, lock
+from ..._util._errors import safe_repr
+from ._call import Call, current_holder
+from ._hooks import make_hooks
+from ._limiter import AbandonLimiter, current_default_limiter
+from ._slots import TooManyAbandoned, begin_wait, end_wait, lock
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -66,9 +63,10 @@ async def run_sync(
             the run has ended.
         wait_on_abandon: Before leaving, wait this long at most, shielded, for the
             worker and the hooks. A shared resource is safe to reuse only after both.
-        interrupt_sockets: On abandonment, shut down the sockets that the worker
-            connected or sent HTTP on. That includes one that it has put in a shared
-            ``httpx.Client``'s pool, even while another thread uses it.
+        interrupt_sockets: On abandonment, shut down the socket that the worker is
+            blocked on, now and whenever it blocks again, and refuse its new connects.
+            It does not matter who opened the socket, or when. A connection that
+            another thread is using is left alone.
         limiter: By default `current_default_limiter`. A `trio.CapacityLimiter` is held
             until the thread ends, as in Trio.
         thread_name: Names the thread, and the call in `abandoned_calls`.
@@ -76,51 +74,35 @@ async def run_sync(
     Raises:
         TooManyAbandoned: The limiter is at ``max_abandoned``.
     """
-    # Each check looks before it calls: together they would cost more than the rest.
-    fn = sync_fn.__func__ if type(sync_fn) is MethodType else sync_fn
-    if type(fn) is FunctionType and not fn.__code__.co_flags & CO_COROUTINE:
-        name = fn.__qualname__
-    else:
-        check_sync_fn("sync_fn", sync_fn)
-        name = name_of(sync_fn)
-    hooks = NO_HOOKS
-    if (
-        on_abandon is not None
-        or repeat_every is not None
-        or discard is not None
-        or interrupt_sockets
-    ):
-        hooks = make_hooks(on_abandon, repeat_every, discard, interrupt_sockets)
-    if wait_on_abandon != 0:
-        check_number("wait_on_abandon", wait_on_abandon)
-    if thread_name is not None:
-        check_type("thread_name", thread_name, str)
-        name = thread_name
+    check_sync_fn("sync_fn", sync_fn)
+    hooks = make_hooks(on_abandon, repeat_every, discard, interrupt_sockets)
+    check_number("wait_on_abandon", wait_on_abandon)
+    name = name_of(sync_fn) if thread_name is None else thread_name
+    check_type("thread_name", name, str)
     if limiter is None:
-        limiter = _default
+        limiter = current_default_limiter()
     if isinstance(limiter, AbandonLimiter):
-        call = Call(sync_fn, args, name, hooks, limiter)
-        slot: Any = _OwnSlot()
-        slot.call = call
+        call = Call(sync_fn, args, name, hooks, limiter._slots)
+        slot: Any = _OwnSlot(call)
     elif isinstance(limiter, trio.CapacityLimiter):
         call = Call(sync_fn, args, name, hooks, None)
         slot = _TrioSlot(call, limiter)
     else:
         raise TypeError(
             "limiter must be an AbandonLimiter or a trio.CapacityLimiter,"
-            f" not {limiter!r}"
+            f" not {safe_repr(limiter)}"
         )
     try:
         call.task = task = current_task()
     except RuntimeError:
         require_trio("to_thread.run_sync()")
         raise
-    if (deadline := current_effective_deadline()) != math.inf:
+    if (deadline := trio.current_effective_deadline()) != math.inf:
         call.deadline = (current_clock().current_time, deadline)
 
     try:
         # Only Trio's own workers can use `trio.from_thread`.
-        await trio_run_sync(
+        await trio.to_thread.run_sync(
             call.work, abandon_on_cancel=True, limiter=slot, thread_name=name
         )
     except BaseException as exc:
@@ -143,25 +125,29 @@ async def run_sync(
 class _OwnSlot:
     """Stands in for Trio's limiter, and does not yield when a slot is free."""
 
-    __slots__ = ("_refusal", "_served", "call")
+    __slots__ = ("_call", "_refusal", "_served")
 
-    call: Call
+    def __init__(self, call: Call) -> None:
+        self._call = call
 
     async def acquire_on_behalf_of(self, borrower: object) -> None:
-        with lock:  # keeps `_admit` out until there is a latch
-            call, limiter = self.call, self.call.limiter
-            assert limiter is not None
-            call.admitted = limiter._request(call, self._admit)
-            add(call)
-            if call.admitted:
+        with lock:  # or another thread could call `_on_turn` before there is a latch
+            if self._call.enter(self._on_turn):
                 return
             self._served: Latch[bool] = Latch()
-        await self._served.wait()
+        worker = current_holder()  # this run may be inside one
+        try:
+            if worker is not None:
+                begin_wait(worker, self, self._call)
+            await self._served.wait()
+        finally:
+            if worker is not None:
+                end_wait(worker, self)
         if self._refusal is not None:
             raise TooManyAbandoned(self._refusal)
         await checkpoint_if_cancelled()
 
-    def _admit(self, refusal: TooManyAbandoned | None) -> None:
+    def _on_turn(self, refusal: TooManyAbandoned | None) -> None:
         # The error itself would be in a cycle with its traceback.
         self._refusal = None if refusal is None else str(refusal)
         self._served.set(True)
@@ -171,7 +157,7 @@ class _OwnSlot:
 
 
 class _TrioSlot:
-    """Keeps the books around the user's `trio.CapacityLimiter`."""
+    """Admits the call once it has a token of the user's `trio.CapacityLimiter`."""
 
     __slots__ = ("_call", "_limiter")
 
@@ -180,14 +166,15 @@ class _TrioSlot:
         self._limiter = limiter
 
     async def acquire_on_behalf_of(self, borrower: object) -> None:
-        self._call.request(lambda _: None)
+        self._call.enter()
         await self._limiter.acquire_on_behalf_of(borrower)
         try:
             await checkpoint_if_cancelled()
         except BaseException:
             self._limiter.release_on_behalf_of(borrower)
             raise
-        self._call.admitted = True
+        with lock:
+            self._call.admit()
 
     def release_on_behalf_of(self, borrower: object) -> None:
         self._limiter.release_on_behalf_of(borrower)

@@ -7,21 +7,23 @@ import os
 import time
 from collections.abc import Callable
 
-from trio.lowlevel import current_task, start_thread_soon
+from trio.lowlevel import current_task
 
 from ..._cancel._errors import cancel_reason
 from ..._cancel._latch import Latch
 from ..._cancel._token import CancelToken
+from ..._util._exit import is_ending
 from ..._util._log import logger
 from .._calls._call import Call
 from .._calls._hooks import Hooks
 from .._calls._limiter import AbandonLimiter
-from .._calls._registry import lock
+from .._calls._slots import lock
 from ._stream_exit import flush_standard_streams, text_files_to_keep
 
 #: A read may idle for days, so streams take no running slot from anyone. Each running
 #: operation has a stream of its own, which leaves only the abandoned ones to cap.
 limiter = AbandonLimiter(max_running=math.inf)
+_uncapped = AbandonLimiter(max_running=math.inf, max_abandoned=math.inf)
 
 
 class Operation(Call):
@@ -42,12 +44,13 @@ class Operation(Call):
         drains: bool,
         refusable: bool,
     ) -> None:
-        super().__init__(
-            self._steps, (step,), name, hooks, limiter if refusable else None
-        )
+        slots = (limiter if refusable else _uncapped)._slots
+        super().__init__(self._steps, (step,), name, hooks, slots)
         #: Set when the worker is out of the file.
         self.ready: Latch[bool] = Latch()
-        self._begun: Latch[bool] = Latch()
+        #: Set when the worker has reached `step`.
+        self.begun: Latch[bool] = Latch()
+        self._begun = self.begun
         self._stream_token = stream_token
         self._file = file
         self._drains = drains
@@ -62,17 +65,15 @@ class Operation(Call):
 
     def launch(self) -> None:
         """Start it, or raise `TooManyAbandoned` or the OS's refusal of a thread."""
-        self.request(lambda _: None)
-        self.admitted = True
+        self.enter()  # which admits it, since running operations have no cap
         try:
-            # Not `start`: naming the thread would be a tenth of a small read's cost.
-            start_thread_soon(self.work, self._settle)
+            self.start(self._settle, for_user=False)
         except BaseException:
             self.withdraw()
             raise
 
     def _steps(self, step: Callable[[], None]) -> None:
-        self._begun.set(True)
+        self.begun.set(True)
         step()
         with lock:
             self._takes_more = False
@@ -80,7 +81,7 @@ class Operation(Call):
             self._drains = True
             self._last_step()
 
-    def _settle(self, _: object) -> None:
+    def _settle(self) -> None:
         self.take()
         self.ready.set(True)
 
@@ -102,15 +103,25 @@ class Operation(Call):
             reason = why
         # A call that is abandoned before it starts never runs. Its thread is already
         # on the way, so this waits for the OS's scheduler and not for the file.
-        self._begun.wait_sync()
+        self.begun.wait_sync()
         self.task: object = None  # `abandon` does nothing the second time
         self.abandon(reason, f"task {current_task().name!r}")
 
+    def _report(self, log: Callable[[], None]) -> None:
+        if self._drains:
+            # The stuck file may be the one that the log goes to, as stderr often is.
+            # Logging now would then block the task that is trying to leave.
+            self.ready.add(object(), lambda _: log())
+        else:
+            log()
+
     def wait_for_cleanup(self, deadline: float) -> None:
         super().wait_for_cleanup(deadline)
-        if self._drains and not self.ready.wait_sync(
-            max(0, deadline - time.monotonic())
-        ):
+        left = max(0, deadline - time.monotonic())
+        is_stuck = self._drains and not self.ready.wait_sync(left)
+        if not is_ending():
+            return
+        if is_stuck:
             logger.info("%r was still stuck at exit", self.name)
             flush_standard_streams(self.ready)
         self._kept = text_files_to_keep(self._file)  # for as long as the worker lives

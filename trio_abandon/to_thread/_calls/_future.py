@@ -1,0 +1,159 @@
+"""The future that `submit` returns."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import time
+from concurrent.futures import CancelledError, Future
+from typing import Any, TypeVar, final
+
+from trio.lowlevel import enable_ki_protection
+
+from ..._cancel._cancellation import describe_origin
+from ..._cancel._token import TokenCancelled
+from ..._util._ctrl_c import HoldCtrlC
+from ._call import Call, current_holder
+from ._slots import begin_wait, end_wait
+
+T = TypeVar("T")
+
+#: The longest single wait of the main thread, in seconds. Python runs signal handlers
+#: only there, and only a signal that interrupts its wait ends it. One that comes just
+#: before the wait does not, nor one that the OS gives to another thread, nor any on
+#: Windows before Python 3.14. Ctrl-C would then do nothing until the call had ended.
+_SIGNAL_CHECK = 0.1
+
+
+@final
+class CallFuture(Future[T]):
+    """Stays pending in the eyes of `Future`, which would refuse to cancel otherwise."""
+
+    def __init__(self, call: Call, wait: float) -> None:
+        super().__init__()
+        self._call = call
+        self._token = call.follows
+        self._wait = wait
+        self._wait_ends = math.inf
+        self._waiters = _Waiters(call)
+        self.add_done_callback(_wake_waiters)
+
+    def _start(self) -> None:
+        self._call.start(self._finished, for_user=True)
+
+    def _on_turn(self, error: Exception | None) -> None:
+        # The limiter is in a loop over its queue. `withdraw` leaves the next call to
+        # that loop, where `abandon` would recurse once for every waiting call.
+        if self._token is not None and self._token.cancelled:
+            if self._call.withdraw(self._token.reason):
+                super().cancel()
+            return
+        if error is None:
+            try:
+                self._start()
+            except RuntimeError as exc:
+                error = exc
+        if error is not None and self._call.withdraw():
+            self.set_exception(error)
+
+    def _finished(self) -> None:
+        # The worker may have seen the token before our own listener did.
+        if not self._follow_token() and (result := self._call.take()) is not None:
+            value, error = result
+            if error is None:
+                self.set_result(value)
+            else:
+                self.set_exception(error)
+
+    def _follow_token(self) -> bool:
+        record = None if self._token is None else self._token._state.get()
+        return record is not None and self._cancel(record.reason, record.origin)
+
+    def _cancel(self, reason: object, origin: str) -> bool:
+        with HoldCtrlC():
+            self._wait_ends = min(self._wait_ends, time.monotonic() + self._wait)
+            try:
+                self._call.abandon(reason, origin)
+            finally:
+                # A reason means that this cancel or an earlier one beat the result.
+                cancelled = self._call.reason is not None and super().cancel()
+        return cancelled
+
+    @enable_ki_protection
+    def cancel(self) -> bool:
+        origin = describe_origin(sys._getframe(1))
+        return self._cancel("future cancelled", origin) or self.cancelled()
+
+    def running(self) -> bool:
+        return self._call.status() != "waiting" and not self.done()
+
+    def result(self, timeout: float | None = None) -> T:
+        try:
+            # `Future.result` would take an error that is false for no error.
+            if (error := self.exception(timeout)) is not None:
+                raise error
+            return super().result()
+        finally:  # this frame is in the traceback: leave no cycle
+            self = error = None  # type: ignore[assignment]
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        only_looks = timeout is not None and timeout <= 0
+        worker, key = None if only_looks else current_holder(), object()
+        try:
+            if worker is not None:
+                begin_wait(worker, key, self._call)
+            return self._wait_until(deadline)
+        except CancelledError:
+            pass
+        finally:
+            if worker is not None:
+                end_wait(worker, key)
+        if self._call.abandoned:
+            deadline = min(deadline, self._wait_ends)
+            self._call.done.wait_sync(max(0, deadline - time.monotonic()))
+        token, reason = self._token, self._call.reason
+        if token is None or (reason is not None and reason is not token.reason):
+            token = self._call.token
+        raise CancelledError from TokenCancelled(token)
+
+    def _wait_until(self, deadline: float) -> BaseException | None:
+        on_main = threading.current_thread() is threading.main_thread()
+        step = _SIGNAL_CHECK if on_main else threading.TIMEOUT_MAX
+        while (left := deadline - time.monotonic()) > step:
+            try:
+                return super().exception(step)
+            except TimeoutError:
+                pass
+        return super().exception(left)
+
+
+class _Waiters(list[Any]):
+    """`concurrent.futures.wait` and `as_completed` enter this list while they wait.
+
+    Nothing public tells a future of them, and a worker must lend its slot there too.
+    """
+
+    __slots__ = ("_call", "_workers")
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._workers: dict[object, Call] = {}
+
+    def append(self, waiter: object) -> None:
+        super().append(waiter)
+        if (worker := current_holder()) is not None:
+            self._workers[waiter] = worker
+            begin_wait(worker, (waiter, self._call), self._call)
+
+    def remove(self, waiter: object) -> None:
+        super().remove(waiter)
+        if (worker := self._workers.pop(waiter, None)) is not None:
+            end_wait(worker, (waiter, self._call))
+
+
+def _wake_waiters(future: Future[T]) -> None:
+    """`concurrent.futures.wait` ignores a cancelled future until this is called."""
+    if future.cancelled():
+        future.set_running_or_notify_cancel()

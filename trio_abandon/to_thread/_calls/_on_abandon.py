@@ -1,0 +1,98 @@
+"""`on_abandon`: a hook that the worker sets, for a resource that only it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from ..._cancel._token import CancelToken
+from ..._util._checks import check_hook, check_number
+from ..._util._fork import process_id
+from ._call import current
+from ._hooks import context_for_thread
+from ._interrupt import Interrupt, open_blocks, start_interrupting
+from ._slots import lock
+
+
+def on_abandon(
+    callback: Callable[[], object], *, repeat_every: float | None = None
+) -> AbstractContextManager[None, None]:
+    """In a worker: run ``callback()`` if the call is abandoned during the block.
+
+    ::
+
+        with pool.connection() as conn, to_thread.on_abandon(conn.cancel_safe):
+            return conn.execute(sql).fetchall()
+
+    The callback runs on a thread of its own, so it may block, and its error is logged.
+    Leaving the block waits for a callback that has begun, and none starts afterwards,
+    so it cannot hit the connection's next borrower. Blocks nest.
+
+    In a stream's worker it is closing the stream that abandons. Outside a worker the
+    block does nothing, so library code can use it unconditionally.
+
+    Args:
+        callback: Frees the worker, or stops its work at the other end.
+        repeat_every: Run it again after this many seconds, until the block ends. An
+            interrupt can be lost if it comes before the blocking call.
+
+    Raises:
+        TokenCancelled: On entering, if the call is already abandoned.
+    """
+    check_hook("callback", callback)
+    if repeat_every is not None:
+        check_number("repeat_every", repeat_every, positive=True)
+    return _HookBlock(callback, repeat_every)
+
+
+class _HookBlock:
+    __slots__ = ("_callback", "_open", "_repeat_every")
+
+    def __init__(
+        self, callback: Callable[[], object], repeat_every: float | None
+    ) -> None:
+        self._callback = callback
+        self._repeat_every = repeat_every
+        self._open: tuple[CancelToken, Interrupt, int] | None = None
+
+    def __enter__(self) -> None:
+        if self._open is not None:
+            raise RuntimeError(
+                "this on_abandon() block is already open: call on_abandon() again"
+            )
+        if (call := current.call) is None:
+            return
+        name, token, pid = call.name, call.worker_token(), process_id()
+        interrupt = Interrupt(name, self._callback, self._repeat_every)
+        context = context_for_thread()
+
+        def job(may_repeat: bool) -> None:
+            context.run(interrupt.run, may_repeat)
+
+        def start(direct: bool) -> None:
+            if not start_interrupting(name, job):
+                interrupt.tried.set(True)
+
+        # `abandon` cancels the token under this lock: it finds this block, or we raise.
+        with lock:
+            token.raise_if_cancelled()
+            open_blocks.setdefault(token, []).append(interrupt)
+        self._open = token, interrupt, pid
+        token._state.add(interrupt, start)
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: object
+    ) -> None:
+        if self._open is None:
+            return
+        (token, interrupt, pid), self._open = self._open, None
+        token._state.remove(interrupt)
+        if process_id() != pid:  # the thread that we would wait for is the parent's
+            return
+        interrupt.stop_and_wait()
+        with lock:
+            open_blocks[token].remove(interrupt)
+            if not open_blocks[token]:
+                del open_blocks[token]
+        if error is not None and current.call is not None and interrupt.caused(error):
+            current.call.blame_interrupt(error)
