@@ -1,10 +1,10 @@
 """Find cancellation bugs in tests. Nothing here needs pytest."""
 
 from ._promptly import assert_cancels_promptly
-from ._report import CancellationBug, SweepReport
 from ._stuck import StuckCall
-from ._sweep import sweep_cancellation
-from ._trial import Trial
+from ._sweep._report import CancellationBug, SweepReport
+from ._sweep._sweep import sweep_cancellation
+from ._sweep._trial import Trial
 
 __all__ = [
     "CancellationBug",

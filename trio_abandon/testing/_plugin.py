@@ -10,7 +10,7 @@ import pytest
 from ..to_thread._calls import _registry
 from ._places import render, thread_stack
 from ._stuck import StuckCall
-from ._sweep import THREAD_WAIT
+from ._sweep._sweep import THREAD_WAIT
 
 
 @pytest.fixture

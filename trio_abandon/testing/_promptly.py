@@ -21,9 +21,9 @@ from .._util._checks import (
     require_trio,
 )
 from ..to_thread._calls import _registry
-from ._clock import exceeds
 from ._places import render, task_stack
 from ._stuck import StuckCall, overdue
+from ._sweep.clock._clock import exceeds
 
 Ts = TypeVarTuple("Ts")
 

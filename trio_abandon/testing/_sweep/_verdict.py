@@ -9,10 +9,10 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ._clock import exceeds
-from ._places import Stack, error_stack, most_telling, render
+from .._places import Stack, error_stack, most_telling, render
 from ._report import CancellationBug
 from ._run import Run
+from .clock._clock import exceeds
 
 #: The most stacks that a report shows under one heading.
 MAX_STACKS = 4
@@ -30,9 +30,9 @@ def judge(run: Run, max_delay: float, thread_wait: float) -> Finding | None:
     block = run.block
     cancelled = [] if block.moment is None else [block.moment[1]]
     swallowed = None
-    if block.custody is not None:
-        cancelled = block.custody.raised_at + cancelled
-        swallowed = block.custody.swallowed_at
+    if block.analysis is not None:
+        cancelled = block.analysis.raised_at + cancelled
+        swallowed = block.analysis.swallowed_at
     swallower = _section("It was caught and not raised again:", [swallowed or []])
 
     if run.hang is not None:
@@ -91,8 +91,8 @@ def write_up(
             f"The cancellation came at point {replay['only']} of {total}, {moment}:"
         )
         lines += _section(heading, [stack])
-        if block.custody is not None and block.custody.raised_at != [stack]:
-            lines += _section("trio.Cancelled was raised:", block.custody.raised_at)
+        if block.analysis is not None and block.analysis.raised_at != [stack]:
+            lines += _section("trio.Cancelled was raised:", block.analysis.raised_at)
     lines += found.details
     if run.error is not None:
         lines += ["", "The scenario raised:", *_describe(run.error)]
@@ -107,7 +107,7 @@ def write_up(
 
 
 def erased_errors(run: Run) -> Iterator[str]:
-    for name, stack in run.block.custody.erased if run.block.custody else ():
+    for name, stack in run.block.analysis.erased if run.block.analysis else ():
         place = most_telling(stack)
         heading = (
             f"trio.Cancelled replaced the {name} being handled, which may be lost:"

@@ -14,9 +14,9 @@ from types import FrameType
 
 import trio
 
-from .._cancel._errors import is_cancellation
+from ...._cancel._errors import is_cancellation
+from ..._places import Place, Stack, is_plumbing, is_trusted, stack_of
 from ._bytecode import handlers_around
-from ._places import Place, Stack, is_plumbing, is_trusted, stack_of
 from ._tracer import Event
 
 #: The reason of the sweep's cancellation, which tells it from any other.
@@ -117,7 +117,7 @@ def _clause(ran: Stack) -> Place:
     return ran[-1]
 
 
-class Custody:
+class SwallowAnalysis:
     """What the tracer's events add up to. It keeps no frame or exception alive."""
 
     def __init__(self, events: list[Event], *, finished: bool) -> None:

@@ -16,9 +16,9 @@ import trio.testing
 
 from trio_abandon import to_thread
 from trio_abandon.testing import StuckCall, sweep_cancellation
-from trio_abandon.testing._io import _covers
+from trio_abandon.testing._sweep.clock._io import _covers
 
-from ..helpers import PATIENCE, posix_only, run_script
+from ...helpers import PATIENCE, posix_only, run_script
 
 
 def sweep(scenario, **options):

@@ -25,7 +25,7 @@ from trio_abandon import (
 )
 from trio_abandon.testing import StuckCall, sweep_cancellation
 
-from ..helpers import PATIENCE
+from ...helpers import PATIENCE
 
 
 def sweep(scenario):

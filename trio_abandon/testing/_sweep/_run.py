@@ -12,13 +12,13 @@ from typing import NoReturn, TypeAlias
 import trio
 from trio.lowlevel import Task, checkpoint, current_task
 
-from .._util._checks import call_async
-from ._clock import VETO, PatientClock, exceeds
-from ._io import IOWaits
-from ._places import Stack, stack_of, task_stack, thread_frames
+from ..._util._checks import call_async
+from .._places import Stack, stack_of, task_stack, thread_frames
 from ._schedule import seeded_schedule
 from ._trial import Block, Point, Trial
-from ._workers import SETTLE, Workers
+from .clock._clock import VETO, PatientClock, exceeds
+from .clock._io import IOWaits
+from .clock._workers import SETTLE, Workers
 
 Scenario: TypeAlias = Callable[[Trial], Awaitable[object]]
 
@@ -259,6 +259,6 @@ class Run(trio.abc.Instrument):
             self._park("its tasks keep running")
         self._check_at = self._max_steps
         if self.block.host is not None:
-            custody = self.block.stop_tracing()  # or its events would fill the memory
-            if custody is not None and custody.swallowed_at is not None:
+            analysis = self.block.stop_tracing()  # or its events would fill the memory
+            if analysis is not None and analysis.swallowed_at is not None:
                 self._park("its tasks keep running")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._util._checks import check_callable, check_count, check_number
+from ..._util._checks import check_callable, check_count, check_number
 from ._report import SweepReport
 from ._run import Run, Scenario, in_scenario
 from ._verdict import Finding, erased_errors, judge, judge_uncancelled, write_up
@@ -131,7 +131,7 @@ class _Sweep:
                 raise write_up(found, run, replay, len(points))
             self._tried += 1
             self._missed += run.block.moment is None
-            self._delivered |= bool(run.block.custody and run.block.custody.delivered)
+            self._delivered |= bool(run.block.analysis and run.block.analysis.delivered)
             self._warnings |= dict.fromkeys(erased_errors(run))
 
     def _attempt(self, seed: int, *aim: Any) -> tuple[Run, Finding | None]:

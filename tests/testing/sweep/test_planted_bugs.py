@@ -7,16 +7,16 @@ import pytest
 
 from trio_abandon.testing import CancellationBug, sweep_cancellation
 
-from ..helpers import ROOT, run_python
-from . import corpus
-from .corpus import BUGS
+from ...helpers import ROOT, run_python
+from . import planted_bugs
+from .planted_bugs import BUGS
 
 # The others leave a thread behind, so they are swept in a subprocess only.
 TIDY = [name for name in BUGS if BUGS[name].kind not in ("no exit", "leaked thread")]
 
 
 def reports(*names, python=(), **options):
-    done = run_python(*python, "-m", corpus.__name__, *names, cwd=ROOT, **options)
+    done = run_python(*python, "-m", planted_bugs.__name__, *names, cwd=ROOT, **options)
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout)
 
@@ -29,7 +29,7 @@ def found():
 @pytest.mark.parametrize("name", BUGS)
 def test_the_bug_is_found_at_its_line(name, found):
     kind, filename, lineno, text = found[name]
-    assert (kind, filename) == (BUGS[name].kind, corpus.__file__), text
+    assert (kind, filename) == (BUGS[name].kind, planted_bugs.__file__), text
     assert lineno in BUGS[name].blamed_lines(), text
     assert f"line {lineno}," in text.splitlines()[1]
     assert text.splitlines()[2].endswith("# blamed")
@@ -88,14 +88,14 @@ def test_coverage_and_the_sweep_both_see_everything(core, found, tmp_path):
     (tmp_path / "rc").write_text(f"[run]\ncore={core}\ndisable_warnings=no-ctracer\n")
     data = tmp_path / "data"
     command = ["-m", "coverage", "run", f"--rcfile={tmp_path / 'rc'}"]
-    command += [f"--data-file={data}", f"--include={corpus.__file__}"]
+    command += [f"--data-file={data}", f"--include={planted_bugs.__file__}"]
     env = {k: v for k, v in os.environ.items() if not k.startswith("COVERAGE")}
     got = reports(*names, python=command, env=env)
     assert got == {name: found[name] for name in names}
 
     measured = coverage.CoverageData(str(data))
     measured.read()
-    lines = set(measured.lines(corpus.__file__))
+    lines = set(measured.lines(planted_bugs.__file__))
     measured.close()
     # Only a cancelled run gets to the line after this `except`.
     [handler] = BUGS["swallowed_by_a_catch_all"].blamed_lines()

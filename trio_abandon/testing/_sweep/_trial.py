@@ -11,9 +11,9 @@ from typing import NamedTuple, final
 import trio
 from trio.lowlevel import Task, current_task
 
-from ._custody import REASON, Custody
-from ._places import Stack, stack_of, task_stack, thread_frames
-from ._tracer import Tracer
+from .._places import Stack, stack_of, task_stack, thread_frames
+from .tracing._swallow_analysis import REASON, SwallowAnalysis
+from .tracing._tracer import Tracer
 
 
 class Point(NamedTuple):
@@ -57,7 +57,7 @@ class Block:
         self.host: Task | None = None
         #: When the cancellation came, in words, and where the task was then.
         self.moment: tuple[str, Stack] | None = None
-        self.custody: Custody | None = None
+        self.analysis: SwallowAnalysis | None = None
         #: Virtual seconds from the cancellation to the exit.
         self.delay = 0.0
         self.cancelled_at = 0.0
@@ -110,11 +110,11 @@ class Block:
         self._scope.cancel(REASON)
         self._tracer = Tracer()
 
-    def stop_tracing(self) -> Custody | None:
+    def stop_tracing(self) -> SwallowAnalysis | None:
         tracer, self._tracer = self._tracer, None
         if tracer is not None:
-            self.custody = Custody(tracer.stop(), finished=self.host is None)
-        return self.custody
+            self.analysis = SwallowAnalysis(tracer.stop(), finished=self.host is None)
+        return self.analysis
 
     def waiting_at(self, tasks: list[Task]) -> list[Stack]:
         """Where the block's tasks are, or all of them once it has exited."""

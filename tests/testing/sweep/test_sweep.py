@@ -11,9 +11,11 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from trio_abandon.testing import CancellationBug, _clock, _run, sweep_cancellation
+from trio_abandon.testing import CancellationBug, sweep_cancellation
+from trio_abandon.testing._sweep import _run
+from trio_abandon.testing._sweep.clock import _clock
 
-from ..helpers import PATIENCE, posix_only, run_script
+from ...helpers import PATIENCE, posix_only, run_script
 
 
 async def sleeps(trial):
@@ -315,7 +317,8 @@ def test_a_debugger_that_takes_over_causes_no_alarm():
 
 ENDLESS = """
     import json, threading, trio
-    from trio_abandon.testing import CancellationBug, _run, sweep_cancellation
+    from trio_abandon.testing import CancellationBug, sweep_cancellation
+    from trio_abandon.testing._sweep import _run
 
     async def uncancelled(trial):
         with trial.cancellable():
@@ -499,7 +502,8 @@ def test_time_in_a_debugger_does_not_count(monkeypatch):
 def test_a_loop_that_waits_in_real_time_is_endless_too():
     done = run_script("""
         import socket, trio
-        from trio_abandon.testing import CancellationBug, _run, sweep_cancellation
+        from trio_abandon.testing import CancellationBug, sweep_cancellation
+        from trio_abandon.testing._sweep import _run
 
         async def scenario(trial):
             with trial.cancellable() as block:

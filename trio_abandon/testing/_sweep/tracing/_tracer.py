@@ -1,6 +1,7 @@
 """Records how exceptions travel on this thread, beside any other trace function.
 
-Nothing can trace a trace function, so this one only takes notes. `_custody` reads them.
+Nothing can trace a trace function, so this one only takes notes, which
+`SwallowAnalysis` reads afterwards.
 """
 
 from __future__ import annotations
@@ -14,8 +15,8 @@ from typing import Any, Literal, TypeAlias
 import trio
 from trio.lowlevel import current_task, in_trio_task
 
+from ..._places import is_plumbing, is_trusted, thread_frames
 from ._bytecode import is_catching, is_returning
-from ._places import is_plumbing, is_trusted, thread_frames
 
 TraceFunction: TypeAlias = Callable[[FrameType, Any, Any], Any]
 

@@ -13,18 +13,18 @@ import trio
 import trio.testing
 from trio.lowlevel import Task
 
-from .._cancel._latch import Latch
-from ..to_thread._calls import _registry
-from ..to_thread._calls._call import Call
-from ..to_thread._streams._operation import Operation
+from ...._cancel._latch import Latch
+from ....to_thread._calls import _registry
+from ....to_thread._calls._call import Call
+from ....to_thread._streams._operation import Operation
+from ..._places import Stack, thread_frames, thread_stack
+from ..._stuck import waiters
 from ._executors import EXECUTOR, has_work_coming, is_idle_executor
-from ._places import Stack, thread_frames, thread_stack
-from ._stuck import waiters
 
 #: Real seconds for something that is already on its way to arrive.
 SETTLE = 0.002
 
-_SWEEPER = f"{__package__}._sweep"
+_SWEEPER = "trio_abandon.testing._sweep._sweep"
 
 
 class Workers:

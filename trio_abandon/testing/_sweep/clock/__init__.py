@@ -1,0 +1,1 @@
+"""The virtual clock, and the threads and peers that it waits for."""

@@ -1,0 +1,1 @@
+"""Following each `trio.Cancelled`, to find the code that swallowed one."""
