@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from .._util._errors import safe_repr
+
 
 class ScopeFailed(ExceptionGroup[Exception]):
     """Every failure of a scope, earliest first, each with a note on where it was."""
@@ -15,6 +17,11 @@ class ScopeFailed(ExceptionGroup[Exception]):
     # still be a ScopeFailed.
     def derive(self, excs: Sequence[Any], /) -> Any:
         return ScopeFailed(self.message, excs)
+
+    # Trio takes the `repr` of whatever leaves a task, and crashes if that raises.
+    def __repr__(self) -> str:
+        members = ", ".join(map(safe_repr, self.exceptions))
+        return f"{type(self).__name__}({self.message!r}, [{members}])"
 
 
 class NoResult(RuntimeError):
@@ -34,4 +41,17 @@ class Rejected(Exception):
         self.value: Any = value
 
     def __str__(self) -> str:
-        return f"accept refused {self.value!r}"
+        return f"accept refused {safe_repr(self.value)}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({safe_repr(self.value)})"
+
+
+def combine(
+    error: BaseException | None, escaped: BaseException | None
+) -> BaseException | None:
+    """Put a scope's own error first in a group with a cancellation or an interrupt."""
+    if error is None or escaped is None:
+        return escaped if error is None else error
+    rest = escaped.exceptions if isinstance(escaped, BaseExceptionGroup) else [escaped]
+    return BaseExceptionGroup("Exceptions from a scope", [error, *rest])

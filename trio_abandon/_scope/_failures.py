@@ -1,47 +1,120 @@
-"""The failures of one scope, kept until each is raised or logged."""
+"""`Failures`: the errors of one scope, kept until each is raised or logged."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .._util._log import exc_info, logger
+from .._util._log import log_error
 from ._errors import ScopeFailed
+from ._subtask import Subtask
 
 
-class Failure(NamedTuple):
+class _Failure(NamedTuple):
     error: Exception
     where: str
+    in_subtask: bool
     #: It came after the scope had stopped, so the joiner never saw it.
     late: bool = False
     #: The joiner carried on after it, or would have.
     routine: bool = False
 
 
-def group_failures(label: str, failures: Iterable[Failure]) -> ScopeFailed:
-    # A body that calls `result()` on a failed subtask raises that error again.
-    errors: dict[int, Exception] = {}
-    for failure in failures:
-        error = failure.error
-        if id(error) in errors and not failure.where.startswith("subtask"):
-            continue
-        errors[id(error)] = error
-        note = f"raised in {failure.where}"
-        notes = getattr(error, "__notes__", [])
-        if note not in notes:
-            # Not `add_note`, which a frozen dataclass refuses.
-            object.__setattr__(error, "__notes__", [*notes, note])
-    return ScopeFailed(f"{label} failed", list(errors.values()))
+class Failures:
+    """Others may read the attributes, and leave changing them to the methods."""
+
+    #: The block raises `ScopeFailed`, whatever the joiner would say.
+    fatal = False
+    #: A shortcut's bad argument, which the block raises ungrouped.
+    bad_argument: Exception | None = None
+
+    def __init__(self) -> None:
+        # In the order that they happened. A subtask's is kept under the subtask.
+        self._kept: dict[object, _Failure] = {}
+
+    def add(
+        self, subtask: Subtask[Any], error: Exception, *, late: bool, routine: bool
+    ) -> None:
+        where = f"subtask {subtask.name!r}"
+        self._kept[subtask] = _Failure(error, where, True, late, routine)
+
+    def add_fatal(self, error: Exception, where: str) -> None:
+        """Keep an error of the body or a hook, on which no joiner gets a say."""
+        self._kept[object()] = _Failure(error, where, in_subtask=False)
+        self.fatal = True
+
+    def make_fatal(self) -> None:
+        self.fatal = True
+
+    def add_bad_argument(self, error: Exception) -> None:
+        self.bad_argument = error
+
+    def forget(self, subtask: Subtask[Any]) -> None:
+        self._kept.pop(subtask, None)
+
+    def any_in_time(self) -> bool:
+        """Whether any came before the scope stopped."""
+        return not all(each.late for each in self._kept.values())
+
+    def is_empty(self) -> bool:
+        return not self._kept and self.bad_argument is None
+
+    def take_bad_argument(self) -> Exception | None:
+        error, self.bad_argument = self.bad_argument, None
+        return error
+
+    def take_group(self, label: str, *, with_late: bool) -> ScopeFailed:
+        """Move failures to a group, each error once, with notes on where it was."""
+        keys = [key for key, each in self._kept.items() if with_late or not each.late]
+        errors = []
+        for first, *repeats in _by_error(map(self._kept.pop, keys)):
+            # A body or a hook that repeats an error has only called `result()` on the
+            # subtask that failed with it.
+            places = [first, *(each for each in repeats if each.in_subtask)]
+            _add_notes(first.error, [f"raised in {each.where}" for each in places])
+            errors.append(first.error)
+        return ScopeFailed(f"{label} failed", errors)
+
+    def log_rest(self, label: str) -> None:
+        # Each raise of a shared error lengthens its one traceback, so printing that
+        # for every subtask would take quadratic time.
+        for same in _by_error(self._kept.values()):
+            first = same[0]
+            log_error(
+                logging.INFO if all(each.routine for each in same) else logging.WARNING,
+                first.error,
+                "%s of %s failed%s%s",
+                first.where,
+                label,
+                " after the scope had stopped" if first.late else "",
+                f", and {len(same) - 1} more with the same error" if same[1:] else "",
+            )
+        self._kept.clear()
 
 
-def log_failures(label: str, failures: Iterable[Failure]) -> None:
+def _by_error(failures: Iterable[_Failure]) -> Iterable[list[_Failure]]:
+    """Put together the failures that share one error object."""
+    groups: dict[int, list[_Failure]] = {}
     for failure in failures:
-        logger.log(
-            logging.INFO if failure.routine else logging.WARNING,
-            "%s of %s failed%s",
-            failure.where,
-            label,
-            " after the scope had stopped" if failure.late else "",
-            exc_info=exc_info(failure.error),
-        )
+        groups.setdefault(id(failure.error), []).append(failure)
+    return groups.values()
+
+
+def _add_notes(error: Exception, notes: list[str]) -> None:
+    """Add the notes that `error` lacks, unless its class has other uses for them.
+
+    `add_note` would go through the error's ``__getattr__``, which may answer anything,
+    and its ``__setattr__``, which a frozen dataclass makes raise.
+    """
+    try:
+        try:
+            old = object.__getattribute__(error, "__notes__")
+        except AttributeError:
+            old = []
+        if isinstance(old, (list, tuple)):
+            known = {note for note in old if type(note) is str}
+            new = [note for note in dict.fromkeys(notes) if note not in known]
+            object.__setattr__(error, "__notes__", [*old, *new])
+    except Exception:
+        pass  # ``__notes__`` is a property that raises or is read-only

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import trio
 from trio.lowlevel import Task
 
-from ._open_scope import open_scopes
-from ._scope import Scope
+from ._manager import open_scopes
+from ._scope import SUBTASK_CODE
 
 
 class ScopeDescription(NamedTuple):
@@ -19,10 +19,10 @@ class ScopeDescription(NamedTuple):
 
 def describe_scope(nursery: trio.Nursery) -> ScopeDescription | None:
     """Describe the open scope that `nursery` belongs to, if there is one."""
-    scope = open_scopes.get(nursery)
-    return None if scope is None else ScopeDescription(scope._name, scope._reason)
+    manager = open_scopes.get(nursery)
+    return None if manager is None else ScopeDescription(*manager.name_and_reason())
 
 
 def is_subtask(task: Task) -> bool:
     frame = task.coro.cr_frame
-    return frame is not None and frame.f_code is Scope._run.__code__
+    return frame is not None and frame.f_code is SUBTASK_CODE

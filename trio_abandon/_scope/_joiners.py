@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Generic, TypeVar, cast
 
-from .._util._checks import call_sync, check_count, check_sync_fn
+from .._util._checks import call_hook, check_count, check_hook, check_sync_fn, name_of
 from ._errors import NoResult
 from ._subtask import FAILED, SUCCEEDED, Subtask
 from ._tolerance import Tolerate, check_tolerate, is_tolerated
 
 T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
-
-_HOOKS = ("on_fork", "on_complete", "result", "partial_result", "unused")
 
 
 class Joiner(Generic[T, R_co]):
@@ -24,11 +23,14 @@ class Joiner(Generic[T, R_co]):
     block inside `ScopeFailed`.
     """
 
-    _used = False
+    _serves_a_scope = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for hook in _HOOKS:
+        for hook in ("on_fork", "on_complete"):
+            check_hook(f"Joiner.{hook}", getattr(cls, hook))
+        # What these give is used, so it may be a generator.
+        for hook in ("result", "partial_result", "unused"):
             check_sync_fn(f"Joiner.{hook}", getattr(cls, hook))
 
     def on_fork(self, subtask: Subtask[T]) -> bool:
@@ -60,6 +62,11 @@ class Joiner(Generic[T, R_co]):
     def unused(self) -> Iterable[Subtask[T]]:
         """List the subtasks whose values the answer leaves out, for ``discard``."""
         return ()
+
+    def _claim_for_scope(self) -> None:
+        if self._serves_a_scope:
+            raise RuntimeError("a Joiner serves one scope: make a new one for each")
+        object.__setattr__(self, "_serves_a_scope", True)  # it may be a frozen class
 
     def _tolerates(self, error: Exception) -> bool:
         """Whether a failure that came too late to be seen is routine."""
@@ -105,8 +112,19 @@ class Joiner(Generic[T, R_co]):
         predicate: Callable[[Subtask[Any]], object],
     ) -> Joiner[Any, list[Subtask[Any]]]:
         """Like `await_all`, but stop when `predicate` is true of a finished subtask."""
-        check_sync_fn("predicate", predicate)
+        check_hook("predicate", predicate)
         return _AllUntil(predicate)
+
+
+def check_verdict(hook: object, verdict: object) -> None:
+    """Refuse the true result of a hook whose body never ran, as under a decorator."""
+    if type(verdict) in (CoroutineType, GeneratorType, AsyncGeneratorType):
+        if isinstance(verdict, CoroutineType):
+            verdict.close()  # or "never awaited" would follow this error
+        raise TypeError(
+            f"a Joiner's hook must be a plain sync function, but {name_of(hook)!r}"
+            f" returned {type(verdict).__name__!r}"
+        )
 
 
 class _AwaitAllSuccessful(Joiner[Any, None]):
@@ -207,4 +225,4 @@ class _AllUntil(_AwaitAll):
         self._predicate = predicate
 
     def on_complete(self, subtask: Subtask[Any]) -> bool:
-        return bool(call_sync("predicate", self._predicate, subtask))
+        return bool(call_hook("predicate", self._predicate, subtask))

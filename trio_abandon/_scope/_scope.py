@@ -1,18 +1,23 @@
-"""`Scope`: forks subtasks, shows them to the joiner, and stops when told to.
+"""`Scope`: forks subtasks, records how each ends, and shows them to the joiner.
 
-What happens when the block ends is in `_settle`.
+The rest of a scope's state is in the parts that `ScopeManager` gives it: `Stopper`,
+`Failures` and `OwnedValues`.
+
+`Scope` is a public class, so the methods that it offers to the rest of the package
+have an underscore too. They are in two marked sections. No other module uses a field.
 """
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeAlias, TypeVar, TypeVarTuple, cast, final
+from types import CodeType
+from typing import Any, Generic, TypeVar, TypeVarTuple, cast, final
 
 import trio
 from trio.lowlevel import enable_ki_protection, in_trio_run
 
-from .._cancel._cancellation import check_reason, reason_text
+from .._cancel._cancellation import check_reason
 from .._cancel._token import CancelToken
 from .._util._checks import (
     call_async,
@@ -21,21 +26,19 @@ from .._util._checks import (
     name_of,
     require_trio,
 )
-from ._discard import Discard
+from ._accept import Accept
 from ._errors import NoResult
-from ._failures import Failure
-from ._guard import NOTHING, Accept, Coro, Guard, Limiter
-from ._joiners import Joiner
-from ._subtask import CANCELLED, FAILED, SUCCEEDED, Subtask
+from ._failures import Failures
+from ._joiners import Joiner, check_verdict
+from ._options import run_with_options
+from ._owned_values import OwnedValues
+from ._stopper import Stopper, find_interrupt
+from ._subtask import CANCELLED, FAILED, RUNNING, SUCCEEDED, Subtask, coroutine_name
+from ._types import NOTHING, Coro, Limiter
 
 T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
 Ts = TypeVarTuple("Ts")
-
-
-# What stopped a scope; the first cause stays. "error" is one in the body or a hook,
-# or Ctrl-C and its like anywhere.
-Stop: TypeAlias = Literal["joiner", "timeout", "cancel", "token", "error"]
 
 
 @dataclass(frozen=True)
@@ -49,63 +52,41 @@ class ScopeStatistics:
     cancelled: int
 
 
-class _Pause:
-    """Suspends a coroutine once, for whoever drives it by hand."""
-
-    __await__ = (None,).__iter__
-
-
-_PAUSE = cast("Awaitable[None]", _Pause())
-
-
 @final
 class Scope(Generic[R_co]):
     """What `open_scope` yields. Use it from the Trio thread only."""
 
-    _nursery: trio.Nursery
-
     def __init__(
         self,
+        nursery: trio.Nursery,
         joiner: Joiner[Any, R_co],
-        timeout: float | None,
-        token: CancelToken | None,
+        stopper: Stopper,
+        failures: Failures,
+        values: OwnedValues | None,
         limiter: Limiter | None,
-        discard: Discard | None,
-        discard_timeout: float,
         name: str | None,
     ) -> None:
+        self._nursery = nursery
         self._joiner = joiner
-        self._timeout = timeout
-        self._token = token
+        self._stopper = stopper
+        self._failures = failures
+        self._values = values
         self._limiter = limiter
-        self._discard = discard
-        self._discard_timeout = discard_timeout
         self._name = name
-        self._watched = timeout is not None or token is not None
-        self._stop_cause: Stop | None = None
-        self._reason: object = None
         self._body_done = self._exited = False
         self._forked = self._running = self._failed = self._cancelled = 0
-        self._answer: Any = NOTHING
-        self._no_answer = "the block has not exited yet"
-        self._broken = False  # the block fails, whatever the joiner would say
-        self._misuse: Exception | None = None  # a shortcut's bad argument
-        self._failures: dict[object, Failure] = {}
-        self._owned: dict[Subtask[Any], None] = {}  # with `discard`: those with values
+        self._answer: R_co = NOTHING
+        self._why_no_answer = "the block has not exited yet"
 
     def __repr__(self) -> str:
-        return f"<{self._label} at {id(self):#x}, {self._running} running>"
-
-    @property
-    def _label(self) -> str:
-        return "scope" if self._name is None else f"scope {self._name!r}"
+        return f"<{label(self._name)} at {id(self):#x}, {self._running} running>"
 
     @property
     def timed_out(self) -> bool:
         """Whether the timeout is what stopped the scope."""
         if in_trio_run():
-            self._poll()
-        return self._stop_cause == "timeout"
+            self._stopper.poll()
+        return self._stopper.cause == "timeout"
 
     @property
     def reason(self) -> object:
@@ -115,14 +96,15 @@ class Scope(Generic[R_co]):
         ``"timeout"``; or a text that names the subtask that decided.
         """
         if in_trio_run():  # a mere look from a worker thread must not cancel anything
-            self._poll()
-        return self._reason
+            self._stopper.poll()
+        return self._stopper.reason
 
     def result(self) -> R_co:
         """Return the joiner's answer, after the block. Raises `NoResult` if none."""
         if self._answer is NOTHING:
-            raise NoResult(f"the {self._label} has no result: {self._no_answer}")
-        return cast("R_co", self._answer)
+            why = self._why_no_answer
+            raise NoResult(f"the {label(self._name)} has no result: {why}")
+        return self._answer
 
     def statistics(self) -> ScopeStatistics:
         """Count the subtasks: ``forked``, ``running``, ``succeeded``, and so on."""
@@ -140,8 +122,8 @@ class Scope(Generic[R_co]):
         check_reason(reason)
         if not self._exited:
             require_trio("Scope.cancel()", task=False)
-            self._poll()
-            self._stop("cancel", reason)
+            self._stopper.poll()
+            self._stopper.stop("cancel", reason)
 
     @enable_ki_protection
     def fork(
@@ -164,22 +146,25 @@ class Scope(Generic[R_co]):
         if self._is_open():
             coro = call_async("async_fn", async_fn, args)
             if name is None:
-                name = getattr(coro, "__qualname__", None) or name_of(async_fn)
+                name = coroutine_name(coro, async_fn)
             return self._start(Subtask(name), coro, token)
         check_callable("async_fn", async_fn)
         self._forked += 1
         return self._turn_away(Subtask(name_of(async_fn) if name is None else name))
 
+    # For the shortcuts and the hedges. Call these under Ctrl-C protection.
+
     def _is_open(self) -> bool:
-        """Whether a subtask may start now."""
+        """Whether a subtask may start now. Raises if the block has exited."""
+        stopper = self._stopper
         if self._body_done and not self._running:
-            if self._exited or self._stop_cause is None:
-                raise RuntimeError(f"cannot fork: the {self._label} has exited")
+            if self._exited or stopper.cause is None:
+                raise RuntimeError(f"cannot fork: the {label(self._name)} has exited")
         elif not in_trio_run():
             require_trio("Scope.fork()")
-        elif self._watched:
-            self._poll()
-        return self._stop_cause is None
+        elif stopper.watching:
+            stopper.poll()
+        return stopper.cause is None
 
     def _start(
         self,
@@ -188,173 +173,158 @@ class Scope(Generic[R_co]):
         token: CancelToken | None = None,
         accept: Accept | None = None,
     ) -> Subtask[T]:
-        """Run `coro` as `subtask`. Call it under Ctrl-C protection."""
+        """Run `coro` as `subtask`, unless the scope has stopped since `_is_open`."""
+        stopper = self._stopper
         self._forked += 1
-        if self._stop_cause is None:
+        if stopper.cause is None:
             try:
-                if self._joiner.on_fork(subtask):
-                    self._stop("joiner", f"subtask {subtask._name!r} was forked")
+                if verdict := self._joiner.on_fork(subtask):
+                    check_verdict(self._joiner.on_fork, verdict)
+                    stopper.stop("joiner", f"subtask {subtask.name!r} was forked")
             except Exception as exc:
-                self._break(exc, "the joiner's on_fork")
-        if self._stop_cause is not None:
+                self._fail(exc, "the joiner's on_fork")
+        if stopper.cause is not None:
             coro.close()
             return self._turn_away(subtask)
-        guard = None
+        wrapped = coro
         if token is not None or accept is not None or self._limiter is not None:
-            guard = Guard(
-                token, self._limiter, accept, self._discard, self._discard_timeout
+            wrapped = run_with_options(
+                coro, subtask.name, token, self._limiter, accept, self._values
             )
-        runner = self._run(subtask, coro, guard)
+        runner = self._run(subtask, coro, wrapped)
         runner.send(None)
         self._nursery.start_soon(_identity, runner, name=subtask._name)
         self._running += 1
         return subtask
 
+    def _abort(self, error: Exception) -> None:
+        """End the block with a shortcut's bad argument, which is raised ungrouped."""
+        self._failures.add_bad_argument(error)
+        self._stopper.stop("error", f"{type(error).__name__} while forking")
+
+    def _hand_over(self, subtask: Subtask[Any]) -> None:
+        """Make a finished subtask's value or error the caller's business."""
+        self._failures.forget(subtask)
+        if self._values is not None:
+            self._values.forget(subtask)
+
+    # For `ScopeManager`.
+
+    def _fail(self, error: Exception, where: str) -> None:
+        """Stop, and fail the block with an error that no joiner gets a say on."""
+        self._failures.add_fatal(error, where)
+        self._stopper.stop("error", f"{where} raised {type(error).__name__}")
+
+    def _end_body(self) -> None:
+        self._body_done = True
+        if not self._running:
+            self._stopper.stop_watching()
+
+    def _close(self, answer: Any, why_no_answer: str) -> None:
+        self._exited = True
+        self._answer = answer
+        self._why_no_answer = why_no_answer
+
+    # The life of a subtask.
+
     def _turn_away(self, subtask: Subtask[T]) -> Subtask[T]:
-        subtask._state = CANCELLED
+        subtask._end(CANCELLED, None)
         self._cancelled += 1
         return subtask
 
-    async def _run(
-        self, subtask: Subtask[Any], coro: Coro, guard: Guard | None
-    ) -> None:
-        # Protecting this frame from Ctrl-C would protect the user's code under it,
-        # and a second frame to undo that costs every subtask time and memory. So
-        # `_start` runs it up to the pause: wherever Ctrl-C lands, it is in the `try`.
+    async def _run(self, subtask: Subtask[Any], coro: Coro, wrapped: Coro) -> None:
+        # This frame is open to Ctrl-C: protecting it would protect the user's code
+        # under it too, and a second frame to undo that costs every subtask time and
+        # memory. An interrupt before the `try` would leave the subtask RUNNING for
+        # ever, so `_start`, which is protected, runs this as far as the pause. After
+        # the `await`, CPython runs no signal handler before the protected call.
         try:
             await _PAUSE
-            value = await (coro if guard is None else guard.run(coro, subtask._name))
+            self._returned(subtask, await wrapped)
         except BaseException as exc:
-            self._raised(subtask, coro, exc)
-        else:
-            self._returned(subtask, value)
+            self._raised(subtask, coro, wrapped, exc)
 
     @enable_ki_protection
     def _returned(self, subtask: Subtask[Any], value: object) -> None:
-        if self._watched:
-            self._poll()
+        stopper = self._stopper
+        if stopper.watching:
+            stopper.poll()
         if value is NOTHING:
             self._turn_away(subtask)
+        elif self._values is not None and stopper.cause is not None:
+            # It is bound for `discard`, so no partial result may count it.
+            subtask._end(CANCELLED, value)
+            self._cancelled += 1
         else:
-            subtask._payload = value
-            subtask._state = SUCCEEDED
-            if self._discard is not None:
-                self._owned[subtask] = None
-                if self._stop_cause is not None:
-                    # It is bound for `discard`, so no partial result may count it.
-                    self._turn_away(subtask)
-        self._finish(subtask)
+            subtask._end(SUCCEEDED, value)
+        if self._values is not None and value is not NOTHING:
+            self._values.add(subtask)
+        self._finish(subtask, value is not NOTHING)
 
     @enable_ki_protection
-    def _raised(self, subtask: Subtask[Any], coro: Coro, exc: BaseException) -> None:
-        coro.close()  # it may never have started
-        error, passing = self._sort(exc)
-        if error is None:
+    def _raised(
+        self, subtask: Subtask[Any], coro: Coro, wrapped: Coro, exc: BaseException
+    ) -> None:
+        failure, passing = self._stopper.split(exc)
+        if subtask._state is not RUNNING:  # it came out of `_returned`
+            if failure is not None:
+                self._fail(failure, "the joiner's on_complete")
+        elif failure is None:
             self._turn_away(subtask)
+            self._finish(subtask, False)
         else:
-            subtask._payload = error
-            subtask._state = FAILED
+            if find_interrupt(passing) is not None:
+                self._failures.make_fatal()  # a failure beside Ctrl-C is raised too
+            subtask._end(FAILED, failure)
             self._failed += 1
-            late = self._stop_cause is not None
-            routine = not late or self._joiner._tolerates(error)
-            where = f"subtask {subtask._name!r}"
-            self._failures[subtask] = Failure(error, where, late, routine)
-        self._finish(subtask)
+            late = self._stopper.cause is not None
+            routine = not late or self._joiner._tolerates(failure)
+            self._failures.add(subtask, failure, late=late, routine=routine)
+            self._finish(subtask, True)
+        wrapped.close()  # they may never have started
+        coro.close()
         if passing is not None:
             try:
                 raise passing
             finally:
                 del passing, exc  # this frame is in the traceback: leave no cycle
 
-    def _finish(self, subtask: Subtask[Any]) -> None:
+    def _finish(self, subtask: Subtask[Any], has_outcome: bool) -> None:
+        stopper = self._stopper
         try:
             if (
-                self._stop_cause is None
-                and subtask._state is not CANCELLED
-                and self._joiner.on_complete(subtask)
+                has_outcome
+                and stopper.cause is None
+                and (verdict := self._joiner.on_complete(subtask))
             ):
+                check_verdict(self._joiner.on_complete, verdict)
                 verb = "failed" if subtask._state is FAILED else "succeeded"
-                self._stop("joiner", f"subtask {subtask._name!r} {verb}")
+                stopper.stop("joiner", f"subtask {subtask._name!r} {verb}")
         except Exception as exc:
-            self._break(exc, "the joiner's on_complete")
+            self._fail(exc, "the joiner's on_complete")
         finally:
-            self._running -= 1
-            if subtask._done is not None:
-                subtask._done.set()
-
-    def _sort(
-        self, exc: BaseException
-    ) -> tuple[Exception | None, BaseException | None]:
-        """Split what a task raised into its failure and what the nursery must see."""
-        if self._watched:
-            self._poll()
-        if self._stop_cause is not None and type(exc) is trio.Cancelled:
-            return None, None  # how every loser ends; the same answer as below
-        rest: BaseException | None = exc
-        if self._token is not None:
-            rest = self._token._without_own(exc, ancestors=True)
-        if rest is None or isinstance(rest, Exception):
-            return rest, None
-        error = None
-        interrupt: BaseException | None
-        if isinstance(rest, BaseExceptionGroup):
-            error, rest = rest.split(Exception)
-            interrupt = rest and rest.split(trio.Cancelled)[1]
-        else:
-            interrupt = None if isinstance(rest, trio.Cancelled) else rest
-        if interrupt is not None:
-            self._broken |= error is not None
-            self._stop("error", type(_first_leaf(interrupt)).__name__)
-        elif self._stop_cause is not None:
-            # Our own cancellation has done its work. If an enclosing scope was
-            # cancelled as well, the checkpoint at the end of the block says so.
-            rest = None
-        elif rest is not None:
-            # One `Cancelled` says as much as a tree of them, and Trio recurses over
-            # the tree at every level of a deep nest.
-            rest = _first_leaf(rest)
-        return error, rest
-
-    @enable_ki_protection
-    def _poll(self) -> None:
-        """Notice a cancelled token or a passed deadline ahead of the run loop."""
-        if self._stop_cause is not None or (self._body_done and not self._running):
-            return
-        if self._token is not None and self._token.cancelled:
-            self._stop("token", self._token.reason)
-        elif (
-            self._timeout is not None
-            and self._nursery.cancel_scope.deadline <= trio.current_time()
-        ):
-            self._stop("timeout", "timeout")
-
-    def _stop(self, cause: Stop, reason: object) -> None:
-        if self._stop_cause is None:
-            self._stop_cause = cause
-            self._reason = reason
-            self._nursery.cancel_scope.cancel(reason_text(reason))
-
-    def _break(self, error: Exception, where: str) -> None:
-        """Fail the block with an error that no joiner gets a say on."""
-        self._broken = True
-        self._failures[object()] = Failure(error, where)
-        self._stop("error", f"{where} raised {type(error).__name__}")
-
-    def _abort(self, error: Exception) -> None:
-        """End the block with a shortcut's bad argument, which is raised ungrouped."""
-        self._misuse = error
-        self._stop("error", f"{type(error).__name__} while forking")
-
-    def _hand_over(self, subtask: Subtask[Any]) -> None:
-        """Make a finished subtask's value or error the caller's business."""
-        self._owned.pop(subtask, None)
-        self._failures.pop(subtask, None)
+            self._running -= 1  # only now, so that `on_complete` may still fork
+            if self._body_done and not self._running:
+                stopper.stop_watching()
+            subtask._wake_waiters()  # unless stopping the scope has cancelled them
 
 
-def _first_leaf(exc: BaseException) -> BaseException:
-    while isinstance(exc, BaseExceptionGroup):
-        exc = exc.exceptions[0]
-    return exc
+#: The code of the outermost frame of every subtask.
+SUBTASK_CODE: CodeType = Scope._run.__code__
+
+
+def label(name: str | None) -> str:
+    """How errors and logs refer to a scope."""
+    return "scope" if name is None else f"scope {name!r}"
+
+
+class _Pause:
+    """Suspends a coroutine once, for whoever drives it by hand."""
+
+    __await__ = (None,).__iter__
+
+
+_PAUSE = cast("Awaitable[None]", _Pause())
 
 
 def _identity(coro: Coro) -> Coro:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import enum
+from types import CoroutineType
 from typing import Any, Generic, TypeVar, cast
 
 import trio
 from outcome import Error, Value
 
+from .._util._checks import name_of
 from ._errors import NoResult
+from ._types import Coro
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -96,6 +99,21 @@ class Subtask(Generic[T_co]):
             self._done = trio.Event()
         await self._done.wait()
 
+    def _end(self, state: SubtaskState, payload: object) -> None:
+        self._state = state
+        self._payload = payload
+
+    def _wake_waiters(self) -> None:
+        if self._done is not None:
+            self._done.set()
+
     def _take_for_discard(self) -> Any:
         value, self._payload = self._payload, _DISCARDED
         return value
+
+
+def coroutine_name(coro: Coro, async_fn: object) -> str:
+    """Name a subtask after its coroutine, which sees through a ``lambda``."""
+    if type(coro) is CoroutineType:
+        return coro.__qualname__
+    return name_of(async_fn)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
+import trio
+
 from .._cancel._errors import find_cancellation
 from .._cancel._token import TokenCancelled
+from .._util._errors import safe_repr
 
 Tolerate: TypeAlias = type[Exception] | tuple[type[Exception], ...]
 
@@ -19,7 +22,7 @@ def check_tolerate(tolerate: Tolerate) -> None:
         if not (isinstance(kind, type) and issubclass(kind, Exception)):
             raise TypeError(
                 "tolerate must be a subclass of Exception or a tuple of them,"
-                f" not {tolerate!r}"
+                f" not {safe_repr(tolerate)}"
             )
 
 
@@ -35,4 +38,13 @@ def is_tolerated(error: Exception, tolerate: Tolerate) -> bool:
             issubclass(kind, TokenCancelled) and isinstance(stop, kind)
             for kind in as_tuple(tolerate)
         )
-    return isinstance(error, tolerate)
+    if isinstance(error, tolerate):
+        return True
+    # A stream wrapper must raise `BrokenResourceError`, and marks those that only stand
+    # for the error of what it wraps.
+    return (
+        type(error) is trio.BrokenResourceError
+        and "_stands_for_cause" in vars(error)
+        and isinstance(error.__cause__, Exception)
+        and is_tolerated(error.__cause__, tolerate)
+    )

@@ -18,12 +18,12 @@ from trio.lowlevel import (
 
 from ..._cancel._token import CancelToken
 from .._errors import NoResult
-from .._guard import NOTHING
 from .._joiners import Joiner
 from .._open_scope import open_scope
 from .._scope import Scope
 from .._subtask import Subtask
-from ._item_forker import Feed, ItemSubtask
+from .._types import NOTHING
+from ._item_forker import ItemForker, ItemSubtask
 
 ItemT = TypeVar("ItemT")
 T = TypeVar("T")
@@ -46,36 +46,36 @@ def as_completed(
     values to `discard`, and closes an async generator of items. The other options
     are those of `open_scope`.
     """
-    done = _Completions(Feed(async_fn, items, limit))
-    return _Block(done, open_scope(done, timeout=timeout, token=token, discard=discard))
+    finished = _FinishedSubtasks(ItemForker(async_fn, items, limit))
+    manager = open_scope(finished, timeout=timeout, token=token, discard=discard)
+    return _AsCompletedManager(finished, manager)
 
 
-class _Completions(Joiner[Any, None]):
-    """The scope's joiner, and the iterator over what it has seen."""
+class _FinishedSubtasks(Joiner[Any, None]):
+    """The scope's joiner: it queues the finished subtasks until they are read."""
 
-    _scope: Scope[None]
-
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
-        self._ready: deque[Any] = deque()
+    def __init__(self, forker: ItemForker) -> None:
+        self._forker = forker
+        self._unread: deque[ItemSubtask[Any, Any]] = deque()
         self._readers = ParkingLot()
         self._input_ended = False
         self._input_failed = False
         self._closed = False
 
+    async def fork_items(self, scope: Scope[None]) -> object:
+        """Runs as a subtask of its own, since the block's body is the reader."""
+        await self._forker.run(scope)
+        self._input_ended = True
+        self._readers.unpark_all()
+        return NOTHING  # or `discard` would get this subtask's value
+
     def on_complete(self, subtask: Subtask[Any]) -> bool:
         if isinstance(subtask, ItemSubtask):
-            self._ready.append(subtask)
+            self._unread.append(subtask)
         else:
             self._input_failed = True
         self._readers.unpark_all()
         return self._input_failed
-
-    async def _pull(self, scope: Scope[None]) -> object:
-        await self._feed.run(scope)
-        self._input_ended = True
-        self._readers.unpark_all()
-        return NOTHING  # or `discard` would get this subtask's value
 
     def result(self) -> None:
         if self._input_failed:
@@ -84,43 +84,59 @@ class _Completions(Joiner[Any, None]):
     def _tolerates(self, error: Exception) -> bool:
         return True
 
-    def _exhausted(self) -> bool:
-        return self._input_ended and not self._feed.slots_taken
+    def all_read(self) -> bool:
+        return self._input_ended and not self._forker.slots_taken
 
-    def __aiter__(self) -> _Completions:
-        return self
-
-    @enable_ki_protection
-    async def __anext__(self) -> ItemSubtask[Any, Any]:
+    async def take(self) -> ItemSubtask[Any, Any]:
         # Every checkpoint comes before the subtask is taken, so none is lost.
         await cancel_shielded_checkpoint()
         while True:
             await checkpoint_if_cancelled()
             if self._closed:
                 raise trio.ClosedResourceError("the as_completed block has exited")
-            if self._ready:
-                break
-            if self._exhausted():
+            if self._unread:
+                self._forker.free_slot()
+                return self._unread.popleft()
+            if self.all_read():
                 raise StopAsyncIteration
             await self._readers.park()
-        subtask: ItemSubtask[Any, Any] = self._ready.popleft()
+
+    def close(self) -> None:
+        self._closed = True
+        self._readers.unpark_all()
+
+
+class _SubtaskIterator:
+    """What the user gets."""
+
+    def __init__(self, finished: _FinishedSubtasks, scope: Scope[None]) -> None:
+        self._finished = finished
+        self._scope = scope
+
+    def __aiter__(self) -> _SubtaskIterator:
+        return self
+
+    @enable_ki_protection
+    async def __anext__(self) -> ItemSubtask[Any, Any]:
+        subtask = await self._finished.take()
         self._scope._hand_over(subtask)
-        self._feed.free_slot()
         return subtask
 
 
-class _Block:
+class _AsCompletedManager:
     def __init__(
-        self, done: _Completions, inner: AbstractAsyncContextManager[Scope[None]]
+        self,
+        finished: _FinishedSubtasks,
+        manager: AbstractAsyncContextManager[Scope[None]],
     ) -> None:
-        self._done = done
-        self._inner = inner
+        self._finished = finished
+        self._manager = manager
 
     @enable_ki_protection
-    async def __aenter__(self) -> _Completions:
-        self._done._scope = scope = await self._inner.__aenter__()
-        scope.fork(self._done._pull, scope, name="items")
-        return self._done
+    async def __aenter__(self) -> _SubtaskIterator:
+        self._scope = scope = await self._manager.__aenter__()
+        scope.fork(self._finished.fork_items, scope, name="items")
+        return _SubtaskIterator(self._finished, scope)
 
     @enable_ki_protection
     async def __aexit__(
@@ -129,10 +145,7 @@ class _Block:
         exc: BaseException | None,
         tb: TracebackType | None,
     ) -> bool | None:
-        done = self._done
-        done._closed = True
-        done._readers.unpark_all()
-        if exc is None and not done._exhausted():
-            done._scope.cancel("the as_completed block exited")
-        del done._scope  # the scope refers to its joiner: leave no cycle
-        return await self._inner.__aexit__(exc_type, exc, tb)
+        self._finished.close()
+        if exc is None and not self._finished.all_read():
+            self._scope.cancel("the as_completed block exited")
+        return await self._manager.__aexit__(exc_type, exc, tb)

@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 from trio.lowlevel import enable_ki_protection
 
 from ..._util._checks import call_async, name_of
-from .._guard import Accept, Coro
+from .._accept import Accept
 from .._scope import Scope
-from .._subtask import Subtask
+from .._subtask import Subtask, coroutine_name
+from .._types import Coro
 
 
 @enable_ki_protection
@@ -86,4 +87,4 @@ async def _fail(exc: Exception) -> NoReturn:
 
 
 def indexed_name(coro: Coro, index: int) -> str:
-    return f"{getattr(coro, '__qualname__', None) or name_of(coro)}[{index}]"
+    return f"{coroutine_name(coro, coro)}[{index}]"

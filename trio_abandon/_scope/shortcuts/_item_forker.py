@@ -14,6 +14,7 @@ from trio.lowlevel import (
 )
 
 from ..._util._checks import check_callable, check_count
+from ..._util._errors import safe_repr
 from .._scope import Scope
 from .._subtask import Subtask
 from ._fork_all import call_or_fail
@@ -38,8 +39,11 @@ class ItemSubtask(Subtask[T_co], Generic[ItemT_co, T_co]):
         return self._item
 
 
-class Feed:
-    """An item takes a slot before it is pulled, and keeps it until `free_slot`."""
+class ItemForker:
+    """Forks a subtask for each item, while fewer than `limit` slots are taken.
+
+    A subtask takes a slot when it is forked, and keeps it until `free_slot`.
+    """
 
     def __init__(
         self,
@@ -56,7 +60,8 @@ class Feed:
             self._items = aiter(items) if self._is_async else iter(items)  # type: ignore[arg-type]
         except TypeError as exc:
             raise TypeError(
-                f"items must be an iterable or an async iterable, not {items!r}"
+                f"items must be an iterable or an async iterable, not "
+                f"{safe_repr(items)}"
             ) from exc
         self._limit = limit
         self._lot = ParkingLot()
@@ -87,8 +92,9 @@ class Feed:
                 del item
                 index += 1
         finally:
-            # A cancellation that lands inside the generator ends it, so one that
-            # lands outside does too. Left to the collector, it would warn.
+            # A cancellation that arrives while we wait for the generator ends it. One
+            # that arrives between two items would leave it to the collector, which
+            # warns, so end it here.
             if isinstance(self._items, AsyncGeneratorType):
                 await self._items.aclose()
 

@@ -11,19 +11,19 @@ from ..._cancel._token import CancelToken
 from .._joiners import AllSuccessful
 from .._open_scope import open_scope
 from .._subtask import Subtask
-from ._item_forker import Feed
+from ._item_forker import ItemForker
 
 ItemT = TypeVar("ItemT")
 T = TypeVar("T")
 
 
 class _Mapped(AllSuccessful):
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, forker: ItemForker) -> None:
         super().__init__()
-        self._feed = feed
+        self._forker = forker
 
     def on_complete(self, subtask: Subtask[Any]) -> bool:
-        self._feed.free_slot()
+        self._forker.free_slot()
         return super().on_complete(subtask)
 
 
@@ -43,9 +43,9 @@ async def map_concurrently(
     raises `ScopeFailed`; an async generator of items is then closed. The other options
     are those of `open_scope`.
     """
-    feed = Feed(async_fn, items, limit)
+    forker = ItemForker(async_fn, items, limit)
     async with open_scope(
-        _Mapped(feed), timeout=timeout, token=token, discard=discard
+        _Mapped(forker), timeout=timeout, token=token, discard=discard
     ) as scope:
-        await feed.run(scope)
+        await forker.run(scope)
     return scope.result()

@@ -9,9 +9,9 @@ from typing import TypeVar, cast
 from trio.lowlevel import enable_ki_protection
 
 from ..._cancel._token import CancelToken
-from ..._util._checks import call_sync, check_callables, check_sync_fn
+from ..._util._checks import call_hook, check_callables, check_hook
+from .._accept import Accept
 from .._errors import Rejected
-from .._guard import Accept
 from .._joiners import AnySuccessful
 from .._open_scope import open_scope
 from .._tolerance import Tolerate, as_tuple, check_tolerate
@@ -53,6 +53,6 @@ def race_rules(
     check_callables("each of async_fns", async_fns)
     if accept is None:
         return None, tolerate
-    check_sync_fn("accept", accept)
+    check_hook("accept", accept)
     check_tolerate(tolerate)
-    return partial(call_sync, "accept", accept), (Rejected, *as_tuple(tolerate))
+    return partial(call_hook, "accept", accept), (Rejected, *as_tuple(tolerate))
