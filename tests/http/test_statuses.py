@@ -3,6 +3,7 @@
 import itertools
 import time
 from email.utils import formatdate
+from functools import partial
 
 import pytest
 import trio
@@ -93,16 +94,15 @@ async def test_a_refusal_is_no_win_and_no_sample_of_latency(scripted, autojump_c
 async def test_a_hedge_that_is_due_as_the_refusal_comes_is_not_sent(
     scripted, autojump_clock
 ):
-    async def refuse(request):
+    async def refuse(late, request):
         await trio.sleep(2)
         await ticks(late)
 
+    async def expect_no_answer_yet(request):
+        assert not inner.bodies
+
     for late in [*range(4)] * 5:  # Trio shuffles the tasks of a tick
-        inner = scripted((refuse, 429), (lambda _: note(), 429))
-
-        async def note(inner=inner):
-            assert not inner.bodies
-
+        inner = scripted((partial(refuse, late), 429), (expect_no_answer_yet, 429))
         assert (await inner.client().get(URL)).text == "attempt 0"
         assert inner.closed_each_once()
 
@@ -172,7 +172,7 @@ async def test_a_kept_response_gives_the_only_slot_to_the_queued_hedge(
                 assert response.status_code == answer
                 assert response.text == (text if answer == 429 else "second")
         assert "Requests: 0 active, 0 queued" in repr(inner._pool)
-    assert not logged(caplog)
+    assert {level for level, _ in logged(caplog)} <= {"INFO"}
 
 
 async def hedges_now(client, inner):

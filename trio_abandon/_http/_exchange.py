@@ -11,8 +11,7 @@ from trio.lowlevel import enable_ki_protection
 
 from .._resilience._hedger import Hedger
 from .._resilience._pacer import NoMoreAttempts
-from .._scope._discard import discard_value
-from .._scope._open_scope import DISCARD_TIMEOUT
+from .._scope._discard import DISCARD_TIMEOUT, discard_value
 from .._scope._tolerance import Tolerate
 from .._util._ctrl_c import await_interruptibly
 from .._util._errors import raise_as_is
@@ -121,8 +120,12 @@ class Exchange:
         """Move the body to memory: another attempt may be queued for its connection."""
         if not response.is_closed:
             body = response.stream = self._library.read_ahead(response.stream)
-            if not await await_interruptibly(body.fill):
-                return False
+            try:
+                if not await await_interruptibly(body.fill):
+                    return False
+            except BaseException:
+                await self._drop_kept()
+                raise
             await _discard(body)
         return True
 

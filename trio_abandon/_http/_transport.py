@@ -13,8 +13,8 @@ from .._util._checks import check_count, check_type
 from .._util._errors import safe_repr
 from ._exchange import Exchange
 from ._library import Library
+from ._overload import OverloadWatch
 from ._pool_guard import PoolGuard, Trace, pool_size
-from ._retry_after import pause_asked_for
 
 TransportT = TypeVar("TransportT")
 RequestT = TypeVar("RequestT")
@@ -56,6 +56,7 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
         )
         self._hedger: Hedger = Hedger() if hedger is None else hedger
         self._max_attempts: int = max_attempts
+        self._overload: OverloadWatch = OverloadWatch(self._hedger)
         self._guard: PoolGuard = PoolGuard(pool_size(self._transport))
 
     async def handle_async_request(self, request: RequestT) -> ResponseT:
@@ -85,9 +86,7 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
         own.extensions = {**request.extensions, "trace": trace}
         response = await self._transport.handle_async_request(own)
         if response.status_code in (429, 503):
-            self._hedger.pause(
-                pause_asked_for(response.headers.get_list("retry-after"))
-            )
+            self._overload.note_refusal(response)
         return response
 
     async def __aenter__(self) -> Self:
