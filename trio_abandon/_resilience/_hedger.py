@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import TypeVar, cast, final
 
@@ -21,6 +22,8 @@ from ._budget import Budget
 from ._estimate import DelayEstimate
 from ._pacer import Pacer
 from ._pause import Pause
+from ._stream import StreamBlock
+from ._stream_source import OpenFn
 
 T = TypeVar("T")
 
@@ -168,6 +171,39 @@ class Hedger:
         finally:
             call.close()
         return cast("T", scope.result())
+
+    def stream(
+        self,
+        *open_fns: OpenFn[T],
+        ready: Callable[[T], object] | None = None,
+        tolerate: Tolerate = Exception,
+        timeout: float | None = None,
+        token: CancelToken | None = None,
+    ) -> AbstractAsyncContextManager[AsyncIterator[T], None]:
+        """Like `run`, but race streams for their first item.
+
+        Use it as ``async with hedger.stream(ask, ask) as items``. Entering waits for
+        a winner, or raises `ScopeFailed`. The losers are cancelled and closed then,
+        and the winner when the block exits. The iterator gives the items that the
+        winner has read so far, and then reads one for each that is asked for. A
+        cancelled read loses nothing. Errors of the winner, of `ready` and of the
+        block's body come out ungrouped.
+
+        Each attempt is opened, read and closed in one task, so a stream may hold a
+        nursery. Closing is shielded from cancellation, for at most 5 seconds.
+
+        Args:
+            open_fns: One for each attempt. It gives an async iterable, an awaitable of
+                one, or an async context manager of one.
+            ready: An attempt wins with the first item for which this is true; by
+                default, with its first item. It also wins by ending without an error,
+                or by holding back 1,000 items.
+            tolerate: The errors, before a win, that start the next attempt.
+            timeout: Seconds to wait for a winner, before `trio.TooSlowError`.
+            token: When it is cancelled, at any point of the block, the block raises
+                `TokenCancelled`.
+        """
+        return StreamBlock(self.run, open_fns, ready, tolerate, timeout, token)
 
 
 class _Call(Pacer):

@@ -1,0 +1,133 @@
+"""Opening and closing a user's stream, in whichever form it comes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+)
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeAlias, TypeVar
+
+import trio
+
+from .._util._checks import name_of
+from .._util._errors import raise_as_is
+from .._util._log import logger
+
+T = TypeVar("T")
+
+OpenFn: TypeAlias = Callable[
+    [],
+    AsyncIterable[T]
+    | Awaitable[AsyncIterable[T]]
+    | AbstractAsyncContextManager[AsyncIterable[T], Any],
+]
+
+#: The seconds that a stream may take to close.
+CLOSE_TIMEOUT = 5.0
+
+
+async def read_stream(
+    open_fn: OpenFn[T],
+    read: Callable[[AsyncIterator[T]], Awaitable[None]],
+    refuse: Callable[[Exception], object],
+) -> None:
+    """Open a stream, give its iterator to `read`, and close it even if cancelled.
+
+    If `open_fn` gives something that is no stream, `refuse` gets the `TypeError`.
+    """
+    read_error = None
+    # The stream may hold a nursery, and cancel scopes must nest. So the scope that
+    # will shield the closing has to be entered before the stream is opened.
+    with trio.CancelScope() as closing:
+        try:
+            async with await _open(open_fn) as iterable:
+                iterator = None
+                try:
+                    if isinstance(iterable, AsyncIterable):
+                        iterator = aiter(iterable)
+                        await read(iterator)
+                    else:
+                        refuse(_not_a_stream(open_fn, iterable))
+                except Exception as error:
+                    read_error = error
+                    raise
+                finally:
+                    closing.shield = True
+                    closing.deadline = trio.current_time() + CLOSE_TIMEOUT
+                    if iterator is not iterable or isinstance(iterator, AsyncGenerator):
+                        await _close(iterator)
+        except ExceptionGroup as group:
+            if len(group.exceptions) > 1 or group.exceptions[0] is not read_error:
+                raise
+            # A nursery in the context manager wrapped the error of the read.
+        else:
+            return
+    if closing.cancelled_caught:
+        logger.error(
+            "closing the stream of %r timed out after %g s",
+            name_of(open_fn),
+            CLOSE_TIMEOUT,
+        )
+    if read_error is not None:
+        raise_as_is(read_error)
+
+
+async def _open(open_fn: Callable[[], object]) -> AbstractAsyncContextManager[Any, Any]:
+    source = open_fn()
+    if inspect.isawaitable(source) and not isinstance(
+        source, AbstractAsyncContextManager
+    ):
+        source = await source
+    if isinstance(source, AbstractAsyncContextManager):
+        return source
+    return _Closing(source)
+
+
+class _Closing:
+    def __init__(self, source: object) -> None:
+        self._source = source
+
+    async def __aenter__(self) -> object:
+        return self._source
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await _close(self._source)
+
+
+async def _close(source: object) -> None:
+    """Call its ``aclose`` or ``close``, sync or async, if it has either."""
+    if (close := _close_method(source)) is not None:
+        try:
+            result = close()
+            if inspect.isawaitable(result):
+                await result
+        except* GeneratorExit:
+            pass  # a nursery in a generator wraps the exception that closes it
+
+
+def _close_method(source: object) -> Callable[[], object] | None:
+    # The class comes first, because a proxy may answer any name that it lacks.
+    for holder in (type(source), source):
+        for name in ("aclose", "close"):
+            try:
+                if callable(getattr(holder, name)):
+                    method: Callable[[], object] = getattr(source, name)
+                    return method
+            except Exception:
+                continue
+    return None
+
+
+def _not_a_stream(open_fn: object, value: object) -> TypeError:
+    return TypeError(
+        "each of open_fns must give an async iterable, an awaitable of one or an async"
+        f" context manager of one, but {name_of(open_fn)!r} gave"
+        f" {type(value).__name__!r}. For an HTTP response, write an async generator"
+        " that yields its lines or bytes"
+    )
