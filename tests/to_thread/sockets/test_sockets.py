@@ -1,10 +1,10 @@
-import contextlib
+"""Sockets that the call opens itself, and the refusal of new ones."""
+
 import errno
 import http.client
 import os
 import queue
 import socket
-import ssl
 import sys
 import urllib.request
 import weakref
@@ -12,110 +12,25 @@ import weakref
 import httpx
 import pytest
 import requests
-import trustme
 
 from trio_abandon import is_cancellation, to_thread
-from trio_abandon.to_thread._sockets import _watch as _sockets
+from trio_abandon.to_thread._sockets import _audit
 
 from ...helpers import PATIENCE, logged, posix_only
-from ..tools import (
-    Gate,
-    abandon,
-    counts,
-    leaves_no_call,  # noqa: F401
-    no_threads,
-    settle,
-    wait_for,
+from ..tools import Gate, abandon, counts, no_threads, settle, wait_for
+from .tools import (
+    answer,
+    blocked,
+    cancel_in_vain,
+    descriptors,
+    disconnected,
+    intact,
+    needs_gil,
+    read_request,
+    watched,
 )
 
 pytestmark = posix_only
-
-
-@pytest.fixture(autouse=True)
-def direct_and_measured(monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
-    # Tracers skip an audit hook unless it asks for them.
-    monkeypatch.setattr(_sockets._audit, "__cantrace__", True, raising=False)
-    yield
-    settle()
-    assert _sockets._owners == {}
-
-
-@pytest.fixture(scope="module")
-def tls(tmp_path_factory):
-    ca = trustme.CA()
-    server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    ca.issue_cert("127.0.0.1").configure_cert(server)
-    path = str(tmp_path_factory.mktemp("ca") / "ca.pem")
-    ca.cert_pem.write_to_path(path)
-    return server, ssl.create_default_context(cafile=path), path
-
-
-class Server:
-    """The test plays the server, one step at a time."""
-
-    def __init__(self, stack):
-        self.stack = stack
-        self.listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        self.listener.settimeout(PATIENCE)
-        self.address = self.listener.getsockname()
-
-    def url(self, scheme="http"):
-        return f"{scheme}://127.0.0.1:{self.address[1]}/"
-
-    def accept(self, context=None):
-        peer, _ = self.listener.accept()
-        peer.settimeout(PATIENCE)
-        if context is not None:
-            peer = context.wrap_socket(peer, server_side=True)
-        return self.stack.enter_context(peer)
-
-    def connect(self):
-        return self.stack.enter_context(socket.create_connection(self.address))
-
-    def receive(self):
-        with socket.create_connection(self.address) as sock:
-            sock.sendall(b"?")
-            return sock.recv(1)
-
-
-@pytest.fixture
-def server():
-    with contextlib.ExitStack() as stack:
-        yield Server(stack)
-
-
-def read_request(peer):
-    data = b""
-    while not data.endswith(b"\r\n\r\n"):
-        data += (byte := peer.recv(1))
-        assert byte
-
-
-def answer(peer):
-    peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
-
-
-def disconnected(peer):
-    try:
-        while peer.recv(65536):
-            pass
-    except (ConnectionError, ssl.SSLError):
-        pass
-    return True  # a connection that stays open raises TimeoutError
-
-
-def intact(ours, peer):
-    ours.sendall(b"x")
-    return peer.recv(1) == b"x"
-
-
-def watched(fn, *args, **options):
-    return to_thread.submit(fn, *args, interrupt_sockets=True, **options)
-
-
-def descriptors():
-    return len(os.listdir("/dev/fd"))
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
@@ -166,7 +81,7 @@ def test_a_connect_that_hangs_ends(server):
     server.listener.listen(0)
     server.connect()  # fills the backlog
     future = watched(server.receive)
-    wait_for(lambda: _sockets._owners)
+    wait_for(lambda: _audit._owners)
     future.cancel()
     settle()
 
@@ -207,7 +122,7 @@ def test_closed_and_dropped_sockets_are_not_held(server):
     gate.entered.wait(PATIENCE)
     assert descriptors() <= before
     assert sum(ref() is not None for ref in refs) == 1
-    assert len(_sockets._owners) < 10
+    assert len(_audit._owners) < 10
     future.cancel()
     gate.open()
 
@@ -264,21 +179,6 @@ def test_a_pooled_connection_goes_to_its_next_sender(also_watched, scheme, serve
         assert second.result(PATIENCE) == "ok"
 
 
-def test_a_reused_httpx_connection_is_not_seen(server):
-    got = []
-    with httpx.Client(timeout=None) as client:
-        warm_up = to_thread.submit(client.get, server.url())
-        read_request(peer := server.accept())
-        answer(peer)
-        warm_up.result(PATIENCE)
-        future = watched(client.get, server.url(), discard=got.append)
-        read_request(peer)
-        future.cancel()
-        answer(peer)
-        settle()
-    assert got[0].text == "ok"
-
-
 def test_an_abandoned_worker_cannot_retry(server, caplog):
     gate, errors = Gate(), []
     pooled = http.client.HTTPConnection(*server.address)
@@ -312,26 +212,21 @@ def test_hooks_can_still_connect(server):
 
 
 def pause_after(monkeypatch, method):
-    gate, real = Gate(), getattr(_sockets.SocketWatch, method)
-    monkeypatch.setattr(_sockets.SocketWatch, method, lambda *a: gate(real(*a)))
+    gate, real = Gate(), getattr(_audit.Worker, method)
+    monkeypatch.setattr(_audit.Worker, method, lambda *a: gate(real(*a)))
     return gate
 
 
 def test_abandoned_between_the_audit_event_and_the_connect(server, monkeypatch):
-    gate, tries = pause_after(monkeypatch, "_use"), []
-    real = _sockets.SocketWatch._shut_down_all
-    monkeypatch.setattr(
-        _sockets.SocketWatch, "_shut_down_all", lambda s: tries.append(1) or real(s)
-    )
+    gate = pause_after(monkeypatch, "_use")
     future = watched(server.receive)
     gate.entered.wait(PATIENCE)
-    future.cancel()
-    wait_for(lambda: len(tries) > 2)
+    cancel_in_vain(future)
     gate.open()
     settle()
 
 
-def test_no_thread_to_insist_is_logged(server, monkeypatch, caplog):
+def test_no_thread_for_the_watcher_is_logged(server, monkeypatch, caplog):
     gate = pause_after(monkeypatch, "_use")
     future = watched(server.connect)
     gate.entered.wait(PATIENCE)
@@ -342,6 +237,7 @@ def test_no_thread_to_insist_is_logged(server, monkeypatch, caplog):
     settle()
 
 
+@needs_gil
 def test_abandoned_while_tls_takes_over(server, tls, monkeypatch):
     gate = pause_after(monkeypatch, "_start_tls")
 
@@ -357,38 +253,36 @@ def test_abandoned_while_tls_takes_over(server, tls, monkeypatch):
 
 
 @pytest.mark.parametrize("reused", [False, True])
-def test_the_worker_closes_just_before_the_duplicate(
-    reused, server, monkeypatch, caplog
+def test_the_socket_closes_just_before_the_duplicate(
+    reused, method, server, monkeypatch, caplog
 ):
-    gate, socks, real = Gate(), [], socket.dup
-    mine, my_peer = server.connect(), server.accept()
+    (ours, peer), (mine, my_peer), real = server.pair(), server.pair(), socket.dup
 
     def dup(fd):
-        socks[0].close()
-        if reused:
-            server.stack.callback(os.close, os.dup2(mine.fileno(), fd))
+        monkeypatch.setattr(socket, "dup", real)
+        ours.close()
+        if reused:  # by a new socket, as `socket.socket()` would have it
+            server.stack.enter_context(socket.socket(fileno=os.dup2(mine.fileno(), fd)))
         return real(fd)
 
-    future = watched(lambda: gate(socks.append(server.connect())))
-    gate.entered.wait(PATIENCE)
+    future = blocked(ours.recv, 1)
     monkeypatch.setattr(socket, "dup", dup)
-    future.cancel()
-    assert socks[0].fileno() == -1
+    cancel_in_vain(future)
+    assert ours.fileno() == -1
     assert intact(mine, my_peer)
     assert logged(caplog) == []
-    gate.open()
+    peer.close()
 
 
 def test_no_descriptor_for_the_duplicate_is_logged(server, monkeypatch, caplog):
-    gate, error = Gate(), OSError(errno.EMFILE, "Too many open files")
-
     def dup(fd):
-        raise error
+        raise OSError(errno.EMFILE, "Too many open files")
 
-    future = watched(lambda: gate(server.connect()), on_abandon=gate.open)
-    gate.entered.wait(PATIENCE)
-    monkeypatch.setattr(socket, "dup", dup)
-    assert future.cancel()
+    future = blocked(server.receive)
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "dup", dup)
+        cancel_in_vain(future)
+    settle()  # it is tried again
     assert logged(caplog) == [("ERROR", None)]
     assert "Too many open files" in caplog.text
 

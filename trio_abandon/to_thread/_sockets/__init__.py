@@ -1,1 +1,7 @@
-"""``interrupt_sockets``: freeing a worker that is blocked on a socket."""
+"""``interrupt_sockets``: freeing a worker that is blocked on a socket.
+
+`_watcher` visits each abandoned call's `_watch`. There `_search` finds its sockets,
+`_bystanders` spares those that others need, and `_target` shuts the rest down. The
+evidence is in Python's frames (`_frames`, `_held`), in what Linux reports (`_procfs`)
+and in audit events (`_audit`).
+"""

@@ -1,0 +1,216 @@
+"""What audit events tell of a call: the sockets it opens and the threads it starts.
+
+The same hook refuses an abandoned call's connects. It runs on every thread, perhaps
+under a client's own lock, so it takes no lock: each change is one operation on a dict,
+and readers work on a copy. Only weak references are kept, because a duplicate
+descriptor would hold a connection open after the worker has closed it.
+"""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import socket
+import sys
+import threading
+import weakref
+from typing import Any, Generic, TypeVar
+
+from ..._cancel._token import CancelToken, TokenCancelled
+from ..._util._fork import reset_in_child
+from ._frames import is_socket
+from ._procfs import cpu_time
+
+T = TypeVar("T")
+
+
+class _WeakTable(Generic[T]):
+    """Unlike a `weakref.WeakValueDictionary`, safe to read while it changes."""
+
+    def __init__(self) -> None:
+        self._refs: dict[int, weakref.ref[T]] = {}
+
+    def add(self, key: int, value: T) -> None:
+        refs = self._refs
+        refs[key] = weakref.ref(value, lambda _: refs.pop(key, None))
+
+    def values(self, first_key: int = 0) -> list[T]:
+        found = [ref() for key, ref in self._refs.copy().items() if key >= first_key]
+        return [value for value in found if value is not None]
+
+
+#: The watched call that each thread is the worker of.
+workers: dict[int, Worker] = {}
+
+#: Whose each descriptor is: the last to connect it, or to send on it with
+#: `http.client`. The number outlasts the object, which TLS replaces.
+_owners: dict[int, Worker] = {}
+
+#: The sockets that were made while a watched call ran, by serial number.
+_made: _WeakTable[socket.socket] = _WeakTable()
+_serials = itertools.count()
+
+_install_lock = threading.RLock()
+_hook_installed = False
+
+
+class _Opened:
+    """What one call has opened."""
+
+    def __init__(self) -> None:
+        self.descriptors: set[int] = set()
+        self.sockets: _WeakTable[socket.socket] = _WeakTable()
+        self.threads: _WeakTable[threading.Thread] = _WeakTable()
+
+
+class Worker:
+    """The thread of one watched call, from `begin` until `end`."""
+
+    # Defaults here cost nothing to the many calls that never change them.
+    thread = 0
+    native_thread = 0
+    ended = False
+    abandoned = False
+    #: Set before a connect is refused or a socket is shut down.
+    has_interrupted = False
+    _opened: _Opened | None = None
+    #: Its CPU time, and the first socket that was made since it has had that time.
+    _asleep_since: tuple[int | None, int] = (None, 0)
+
+    def __init__(self, name: str, token: CancelToken) -> None:
+        self.name = name
+        self._token = token
+
+    def begin(self) -> None:
+        if not _hook_installed:
+            _install_hook()
+        self.native_thread = threading.get_native_id()
+        self.thread = threading.get_ident()
+        workers[self.thread] = self
+
+    def end(self) -> None:
+        self.ended = True
+        workers.pop(self.thread, None)
+        if self._opened is not None:
+            self._keep_only(set())
+            self._opened = None
+
+    def refuse_connects(self) -> None:
+        self.abandoned = True
+
+    def own_sockets(self) -> dict[int, socket.socket]:
+        sockets = opened.sockets.values() if (opened := self._opened) else []
+        return {
+            fd: each for each in sockets if _owners.get(fd := each.fileno()) is self
+        }
+
+    def own_threads(self) -> set[int | None]:
+        """The worker, and the threads that it has started and that still run."""
+        threads = opened.threads.values() if (opened := self._opened) else []
+        return {self.thread, *(each.ident for each in threads if each.is_alive())}
+
+    def is_newer_than_wait(self, fd: int) -> bool:
+        """Whether `fd` was given to a new socket since the worker last ran.
+
+        The worker then waits on a socket that was closed under it, not on this one.
+        """
+        then, first = self._asleep_since
+        return then == cpu_time(self.native_thread) and any(
+            sock.fileno() == fd for sock in _made.values(first)
+        )
+
+    def _record(self) -> _Opened:
+        if self._opened is None:
+            self._opened = _Opened()
+        return self._opened
+
+    def _use(self, fd: int, sock: object) -> None:
+        if self.abandoned:
+            self.has_interrupted = True
+            # An `OSError`, on which clients close their sockets.
+            raise ConnectionAbortedError(
+                errno.ECONNABORTED, f"the call {self.name!r} was abandoned"
+            ) from TokenCancelled(self._token)
+        _owners[fd] = self
+        self._record().descriptors.add(fd)
+        if is_socket(sock):
+            self._record().sockets.add(id(sock), sock)
+
+    def _start_tls(self, sock: socket.socket) -> None:
+        """`sock` has no descriptor yet: it is about to take an open socket's."""
+        # If that socket is not one of ours, its number may have been once.
+        self._keep_only(set(self.own_sockets()))
+        self._record().sockets.add(id(sock), sock)
+
+    def _keep_only(self, descriptors: set[int]) -> None:
+        opened = self._record()
+        for fd in opened.descriptors - descriptors:
+            if _owners.get(fd) is self:
+                _owners.pop(fd, None)
+        opened.descriptors &= descriptors
+
+
+def _install_hook() -> None:
+    global _hook_installed
+    reset_in_child(_forget_workers, _install_lock)
+    with _install_lock:
+        if not _hook_installed:
+            sys.addaudithook(_audit)
+            _hook_installed = True
+
+
+def _forget_workers() -> None:
+    for worker in workers.copy().values():
+        worker.end()
+
+
+def _on_use(sock: Any) -> None:
+    try:
+        fd = int(sock.fileno())
+    except Exception:  # a stand-in for a socket, which we must not break
+        return
+    if worker := workers.get(threading.get_ident()):
+        worker._use(fd, sock)
+    else:
+        _owners.pop(fd, None)
+
+
+def _on_http_send(connection: object) -> None:
+    _on_use(getattr(connection, "sock", None))
+
+
+def _on_new_socket(sock: object) -> None:
+    if not is_socket(sock):
+        return
+    serial = next(_serials)
+    _made.add(serial, sock)
+    for each in workers.copy().values():
+        then, first = each._asleep_since
+        if (now := cpu_time(each.native_thread)) != then or serial < first:
+            each._asleep_since = now, serial
+    worker = workers.get(threading.get_ident())
+    tls = getattr(sys.modules.get("ssl"), "SSLSocket", ())
+    if worker and issubclass(type(sock), tls):
+        worker._start_tls(sock)
+
+
+def _on_new_thread(function: object) -> None:
+    if worker := workers.get(threading.get_ident()):
+        thread = getattr(function, "__self__", None)
+        if isinstance(thread, threading.Thread):
+            worker._record().threads.add(id(thread), thread)
+
+
+_HANDLERS = {
+    "socket.connect": _on_use,
+    "http.client.send": _on_http_send,
+    "socket.__new__": _on_new_socket,
+    "_thread.start_new_thread": _on_new_thread,
+    "_thread.start_joinable_thread": _on_new_thread,
+}
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    """Runs for every audit event in the process, and can never be removed."""
+    if event in _HANDLERS and workers:
+        _HANDLERS[event](args[0])
