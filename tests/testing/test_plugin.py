@@ -1,7 +1,5 @@
 """The fixtures, in a pytest of their own that finds them by the entry point."""
 
-from trio_abandon.testing import _plugin
-
 
 def run(pytester, source, *options):
     pytester.makepyfile(source)
@@ -96,7 +94,3 @@ def test_without_pytest_trio(pytester):
     result.assert_outcomes(passed=2, failed=1)
     result.stdout.fnmatch_lines(["*assert 'busy' == 'idle'", "*Replay it with*"])
     result.stdout.no_fnmatch_line("*_sweep.py*")
-
-
-def test_it_has_no_hook():
-    assert [name for name in vars(_plugin) if name.startswith("pytest_")] == []

@@ -13,13 +13,14 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple, TypeAlias
 
-from trio.lowlevel import Task
+from trio.lowlevel import Task, current_task, in_trio_task
 
 
 class Place(NamedTuple):
     filename: str
     lineno: int
     function: str
+    module: str
 
     def source(self) -> str:
         return linecache.getline(self.filename, self.lineno).rstrip()
@@ -30,15 +31,21 @@ Stack: TypeAlias = list[Place]
 
 
 _TRUSTED = ("trio.", "trio_abandon.")
+_PLUMBING = ("trio", "trio_abandon", "outcome", "pytest_trio", "_pytest", "pluggy")
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def is_trusted(frame: FrameType) -> bool:
     """Whether this is code whose job includes catching `trio.Cancelled`."""
-    return str(frame.f_globals.get("__name__")).startswith(_TRUSTED)
+    return module_of(frame).startswith(_TRUSTED)
 
 
 def is_plumbing(frame: FrameType) -> bool:
-    return _is_plumbing(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
+    """Whether it is code that only carries the user's: Trio, pytest, the stdlib."""
+    return _is_plumbing(module_of(frame), frame.f_code.co_filename)
 
 
 @lru_cache(maxsize=1024)
@@ -48,12 +55,12 @@ def _is_plumbing(module: str, filename: str) -> bool:
         # A user's module may be called `queue` or `code` too.
         stdlib = os.path.dirname(traceback.__file__)
         return filename.startswith((stdlib, "<frozen "))
-    return package in ("trio", "trio_abandon", "outcome")
+    return package in _PLUMBING
 
 
 def stack_of(frames: Iterable[tuple[FrameType, int]]) -> Stack:
     return [
-        Place(frame.f_code.co_filename, lineno, frame.f_code.co_name)
+        Place(frame.f_code.co_filename, lineno, frame.f_code.co_name, module_of(frame))
         for frame, lineno in frames
         if not is_plumbing(frame)
     ]
@@ -76,17 +83,23 @@ def task_stack(task: Task) -> Stack:
     return task_stack(task.parent_nursery.parent_task) + stack
 
 
-def error_stack(error: BaseException) -> Stack:
-    """The way that `error` came. A group stands for its first member."""
-    stack = stack_of(traceback.walk_tb(error.__traceback__))
-    if isinstance(error, BaseExceptionGroup):
-        return stack + error_stack(error.exceptions[0])
-    return stack
+def current_stack() -> Stack:
+    """Where this thread is; if none of that is the user's code, after its parent."""
+    stack = stack_of(thread_frames(sys._getframe()))
+    nursery = current_task().parent_nursery if in_trio_task() else None
+    if nursery is None or any(map(is_own, stack)):
+        return stack
+    return task_stack(nursery.parent_task) + stack
 
 
 def is_own(place: Place) -> bool:
     """Whether it is in the user's code, and not in an installed package."""
-    return {"site-packages", "dist-packages"}.isdisjoint(Path(place.filename).parts)
+    return not _is_installed(place.filename)
+
+
+@lru_cache(maxsize=1024)
+def _is_installed(filename: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(filename).parts)
 
 
 def most_telling(*stacks: Stack) -> Place | None:
@@ -104,7 +117,7 @@ def render(stack: Stack) -> list[str]:
             lines.append(f"  [{len(places) - 2} more frames in installed packages]")
             del places[:-2]
         for place in places:
-            filename, lineno, function = place
+            filename, lineno, function, _ = place
             lines.append(f'  File "{filename}", line {lineno}, in {function}')
             if source := place.source().strip():
                 lines.append(f"    {source}")

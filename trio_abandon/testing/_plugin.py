@@ -1,16 +1,95 @@
-"""The pytest plugin: two fixtures, and no hook, so other tests run as before."""
+"""The pytest plugin. Its hooks leave alone every test that is not marked ``sweep``."""
 
 from __future__ import annotations
 
+import inspect
+import re
 import time
 from collections.abc import Iterator
+from typing import cast
 
 import pytest
 
 from ..to_thread._calls import _registry
 from ._places import render, thread_stack
 from ._stuck import StuckCall
-from ._sweep._sweep import THREAD_WAIT
+from ._sweep._options import THREAD_WAIT
+from ._sweep._trial import Trial
+from ._swept_test import SweptTest, parse_replay
+
+_SWEPT = pytest.StashKey[SweptTest]()
+_HAS_OWN_MARK = pytest.StashKey[bool]()
+_WARNINGS = "sweep warnings"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("trio_abandon").addoption(
+        "--sweep-replay",
+        type=parse_replay,
+        metavar="seed=N,only=N",
+        help="rerun one point of a sweep, as its failure printed it",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    marks = [re.split(r"[(:]", line)[0].strip() for line in config.getini("markers")]
+    config.stash[_HAS_OWN_MARK] = "sweep" in marks
+    config.addinivalue_line(
+        "markers",
+        "sweep(**options): cancel the `with trial.cancellable():` block of this async"
+        " test at every point; the options are those of sweep_cancellation()",
+    )
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if not isinstance(item, pytest.Function) or not item.get_closest_marker("sweep"):
+        return
+    # A project may have a mark or a fixture of its own under either name.
+    if _SWEPT in item.stash or "_trio_abandon_trial" in item.fixturenames:
+        item.stash[_SWEPT] = item.stash.get(_SWEPT, None) or SweptTest(item)
+        item.stash[_SWEPT].prepare()
+    elif (
+        inspect.iscoroutinefunction(item.function)
+        and "trial" not in item.fixturenames
+        and not item.config.stash[_HAS_OWN_MARK]
+    ):
+        message = "a test that is marked `sweep` must take the fixture `trial`"
+        pytest.fail(message, pytrace=False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    __tracebackhide__ = True
+    if _SWEPT not in pyfuncitem.stash:
+        return None
+    if warnings := pyfuncitem.stash[_SWEPT].sweep().warnings:
+        # Not Python's warnings, which `-W error` would turn back into failures.
+        pyfuncitem.add_report_section("call", _WARNINGS, "\n".join(warnings))
+    return True
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    for report in terminalreporter.stats.get("passed", ()):
+        for title, text in getattr(report, "sections", ()):
+            if _WARNINGS in title:
+                terminalreporter.section(f"{_WARNINGS}: {report.nodeid}", sep="-")
+                terminalreporter.line(text)
+
+
+@pytest.fixture
+def _trio_abandon_trial(request: pytest.FixtureRequest) -> Trial:
+    """Among a test's fixtures, this name shows that its `trial` is ours."""
+    swept = request.node.stash.get(_SWEPT, None)
+    if swept is None:
+        message = "the fixture `trial` is for async tests with `@pytest.mark.sweep`"
+        pytest.fail(message, pytrace=False)
+    return cast(Trial, swept.trial)
+
+
+@pytest.fixture
+def trial(_trio_abandon_trial: Trial) -> Trial:
+    """The `Trial` of the current run, in a test that is marked ``sweep``."""
+    return _trio_abandon_trial
 
 
 @pytest.fixture

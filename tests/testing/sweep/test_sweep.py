@@ -3,6 +3,7 @@
 import contextvars
 import json
 import math
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import pytest
 import trio
 
 from trio_abandon.testing import CancellationBug, sweep_cancellation
-from trio_abandon.testing._sweep import _run
+from trio_abandon.testing._sweep import _run, _steps
 from trio_abandon.testing._sweep.clock import _clock
 
 from ...helpers import PATIENCE, posix_only, run_script
@@ -230,7 +231,7 @@ def orders(seed=0, at_each_step=lambda: None):
                 for number in range(5):
                     nursery.start_soon(note, number)
 
-    sweep_cancellation(scenario, seed=seed)
+    sweep_cancellation(scenario, seed=seed, max_points=12)
     return runs
 
 
@@ -370,7 +371,10 @@ def test_endless_runs_are_parked_and_the_process_goes_on():
     texts = dict(map(json.loads, done.stdout.splitlines()))
     alone = "[fails uncancelled] with no cancellation at all,"
     never = "the scenario never ends:"
-    assert {name: text.splitlines()[0] for name, text in texts.items()} == {
+    firsts = {name: text.splitlines()[0] for name, text in texts.items()}
+    place = r" \(<string>:\d+\)$"
+    assert all(re.search(place, firsts[name]) for name in firsts.keys() - {"abandoned"})
+    assert {name: re.sub(place, "", line) for name, line in firsts.items()} == {
         "uncancelled": f"{alone} {never} its tasks keep running",
         "in_cleanup": f"[no exit] {never} its tasks keep running",
         "system": f"{alone} {never} only system tasks keep running",
@@ -433,7 +437,7 @@ def test_a_report_points_past_installed_packages(tmp_path):
 
 
 def test_a_fault_in_the_sweep_itself_is_no_pass(monkeypatch):
-    monkeypatch.setattr(_run, "task_stack", None)
+    monkeypatch.setattr(_steps, "task_stack", None)
     with pytest.raises(RuntimeError, match="lost track of a run"):
         sweep_cancellation(sleeps)
 

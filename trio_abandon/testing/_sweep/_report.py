@@ -13,7 +13,7 @@ class SweepReport:
 
     __module__ = "trio_abandon.testing"
 
-    #: How many cancellations were tried, over all the schedules.
+    #: How many points were tried, over all the schedules.
     points: int
     #: Whether ``max_points`` left some untried.
     truncated: bool
@@ -31,12 +31,15 @@ class CancellationBug(AssertionError):
 
     __module__ = "trio_abandon.testing"
 
-    #: ``"failed"``, ``"swallowed"``, ``"late exit"``, ``"no exit"`` or
-    #: ``"leaked thread"``; or, for a scenario that cannot be swept,
-    #: ``"fails uncancelled"`` or ``"never cancellable"``.
+    #: ``"failed"``, ``"swallowed"``, ``"late exit"``, ``"no exit"``,
+    #: ``"leaked thread"`` or ``"leaked resource"``; or, for a scenario that cannot be
+    #: swept, ``"fails uncancelled"`` or ``"never cancellable"``.
     kind: str
     #: The file and the line to look at first, or ``None`` if there is no such line.
     filename: str | None
     lineno: int | None
     #: The keyword arguments with which `sweep_cancellation` repeats just that run.
     replay: dict[str, Any]
+    #: With ``keep_going``, a bug for each distinct kind and line, this one first.
+    #: Otherwise only this one.
+    bugs: tuple[CancellationBug, ...]

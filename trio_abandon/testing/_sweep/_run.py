@@ -7,20 +7,25 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Hashable, Iterator
-from typing import NoReturn, TypeAlias
+from typing import NoReturn
 
 import trio
 from trio.lowlevel import Task, checkpoint, current_task
 
-from ..._util._checks import call_async
-from .._places import Stack, stack_of, task_stack, thread_frames
-from ._schedule import seeded_schedule
-from ._trial import Block, Point, Trial
+from .._places import Stack, current_stack, module_of, stack_of, thread_frames
+from ._options import Options
+from ._order import Order
+from ._points import Point, Points
+from ._resources import Resources, watched_openers
+from ._schedule import controlled_schedule
+from ._steps import Steps
+from ._subject import Subject
+from ._thread_starts import Job, wrapped_jobs
+from ._trial import Block, Trial
 from .clock._clock import VETO, PatientClock, exceeds
 from .clock._io import IOWaits
+from .clock._slow_thread import SlowThread
 from .clock._workers import SETTLE, Workers
-
-Scenario: TypeAlias = Callable[[Trial], Awaitable[object]]
 
 #: A run is endless after this many task steps more than it is expected to take.
 MAX_STEPS = 100_000
@@ -38,13 +43,9 @@ _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydev")
 in_scenario = contextvars.ContextVar("in_scenario", default=False)
 
 
-class _Progress:
-    __slots__ = ("number", "runnable", "steps")
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.steps = 0
-        self.runnable = False
+# Runs take turns, since each replaces parts of Trio and of the standard library. That
+# also tells whose worker threads are whose.
+_turn = threading.Lock()
 
 
 class Run(trio.abc.Instrument):
@@ -52,46 +53,40 @@ class Run(trio.abc.Instrument):
 
     def __init__(
         self,
-        scenario: Scenario,
-        seed: int,
-        max_delay: float,
-        thread_wait: float,
+        subject: Subject,
+        options: Options,
+        order: Order,
         target: Point | None = None,
         baseline: Run | None = None,
     ) -> None:
-        self.block = Block(target, lambda: self._workers.wait_started(thread_wait))
-        self.steps = 0
+        wait = options.thread_wait
+        self.points = Points(target)
+        self.block = Block(self.points, lambda: self._workers.wait_started(wait))
+        self.steps = Steps(self.block, self.points, order, subject.has_fixtures)
+        self.resources = Resources()
         #: Real time outside a debugger, rounded down to a multiple of `MAX_FREEZE`.
         self.seconds = 0.0
         self.error: BaseException | None = None
-        #: Whether `error` came from calling the scenario, before it could run.
-        self.refused = False
+        #: Whether `error` came before the scenario ran: from a fixture, or the call.
+        self.refused = True
         #: Why the run was given up, and where its tasks were.
         self.hang: tuple[str, list[Stack]] | None = None
         #: Where the block was when `max_delay` had passed.
         self.overdue_at: list[Stack] | None = None
-        self.leaked: list[tuple[str, Stack]] = []
+        self.leaked_threads: list[tuple[str, Stack]] = []
 
-        self._scenario = scenario
-        self._seed = seed
-        self._max_delay = max_delay
-        self._thread_wait = thread_wait
-        expected_steps = baseline.steps if baseline else 0
+        self._subject = subject
+        self._options = options
+        expected_steps = baseline.steps.count if baseline else 0
         expected_seconds = baseline.seconds if baseline else 0
-        self._max_seconds = 2 * expected_seconds + MAX_SECONDS + 10 * thread_wait
+        self._max_seconds = 2 * expected_seconds + MAX_SECONDS + 10 * wait
         self._max_steps = 2 * expected_steps + MAX_STEPS
         self._check_at = 2 * expected_steps + MAX_TRACED_STEPS
-        # The scenario's task and its descendants, oldest first.
-        self._tasks: dict[Task, _Progress] = {}
-        self._spawned = 0
+        self._tasks = self.steps.tasks
         self._runnable = 0
         self._ticks = self._system_steps = 0
-        self._stepping: _Progress | None = None
-        self._stepping_inside = False
-        self._changed = False  # since the last point
         self._given_up = self._watched_to_the_end = False
-        self._io = IOWaits(self._tasks)
-        self._clock = PatientClock(thread_wait, self._busy)
+        self._slow_thread: SlowThread | None = None
         self._over = threading.Event()
 
     # On the caller's thread.
@@ -103,12 +98,18 @@ class Run(trio.abc.Instrument):
             name="cancellation sweep",
             daemon=True,
         )
-        with seeded_schedule(thread, self._seed, self._tasks.__contains__):
+        with (
+            _turn,
+            controlled_schedule(thread, self.steps.arrange),
+            wrapped_jobs(thread, self._wrap_job),
+            watched_openers(),
+        ):
             try:
                 thread.start()
                 self._supervise(thread)
             finally:  # after Ctrl-C too, the run must not go on behind the caller
                 self._given_up = True
+                self._release_slow_thread()
             if self.hang is None:
                 thread.join()
                 if self.error is None and not self._watched_to_the_end:
@@ -119,10 +120,7 @@ class Run(trio.abc.Instrument):
         ticks = -1
         while not self._over.wait(MAX_FREEZE):
             frames = thread_frames(sys._current_frames().get(thread.ident or 0))
-            if any(
-                str(frame.f_globals.get("__name__")).startswith(_DEBUGGERS)
-                for frame, _ in frames
-            ):
+            if any(module_of(frame).startswith(_DEBUGGERS) for frame, _ in frames):
                 continue
             self.seconds += MAX_FREEZE
             if ticks == self._ticks:
@@ -133,33 +131,83 @@ class Run(trio.abc.Instrument):
     # On the run's thread.
 
     def _run(self) -> None:
+        in_scenario.set(True)
         try:
-            in_scenario.set(True)
-            self._workers = Workers(self._tasks)
-            trio.run(self._main, clock=self._clock.mock, instruments=[self])
+            try:
+                self._run_trio()
+            except BaseException as exc:
+                self.error = exc
+            self.resources.leave_this_thread()
+            self._release_slow_thread()
+            self._subject.tear_down()
+            if self._subject.has_fixtures and self.error is None:
+                for _ in self._wait_for_threads():
+                    pass
         except BaseException as exc:
-            self.error = exc
+            if self.error is None:
+                self.error = exc
         finally:
             self._over.set()
 
-    async def _main(self) -> None:
-        self._tasks[current_task()] = self._stepping = _Progress(0)
+    def _run_trio(self) -> None:
+        setup = self._subject.set_up(Trial(self.block, self.points))
+        self._workers = Workers(self._tasks)
+        self._io = IOWaits(self._tasks)
+        self._clock = PatientClock(self._options.thread_wait, self._busy, setup.clock)
+        instruments = [self, *setup.instruments]
+        trio.run(
+            self._main, setup.async_fn, clock=self._clock.mock, instruments=instruments
+        )
+
+    async def _main(self, async_fn: Callable[[], Awaitable[object]]) -> None:
+        self.steps.begin(current_task())
         trio.socket.set_custom_socket_factory(self._io)
-        self.refused = True
-        scenario = call_async("scenario", self._scenario, (Trial(self.block),))
+        self.resources.watch_this_thread([])
+        scenario = async_fn()
         self.refused = False
         await scenario
-        deadline = time.monotonic() + self._thread_wait
-        self._tasks.clear()  # so that this wait counts as no steps
+        self._tasks.clear()  # so that the wait below counts as no steps
+        self._release_slow_thread()
+        if not self._subject.has_fixtures:  # whose teardown may yet end a thread
+            for _ in self._wait_for_threads():
+                self._system_steps = 0
+                await checkpoint()  # a worker may need the loop in order to end
+
+    def _wait_for_threads(self) -> Iterator[None]:
+        deadline = time.monotonic() + self._options.thread_wait
         while (alive := self._workers.alive()) and time.monotonic() < deadline:
-            self._system_steps = 0
             time.sleep(SETTLE / 4)
-            await checkpoint()  # Trio's workers report their end through the loop
-        self.leaked = alive
+            yield
+        self.leaked_threads = alive
 
     def _busy(self) -> Iterator[tuple[Hashable, float]]:
         yield from self._workers.busy()
         yield from self._io.busy()
+
+    def _wrap_job(self, job: Job, is_trios: bool) -> Job:
+        started_at, slow = current_stack(), None
+        if self.points.reaches_next("slow thread"):
+            self.points.describe(
+                "a timer was let fire during a thread call", started_at
+            )
+            slow = self._slow_thread = SlowThread()
+        key, jobs = object(), self._workers.trio_jobs if is_trios else {}
+        jobs[key] = None
+
+        def watched_job() -> object:
+            jobs[key] = threading.get_ident()
+            self.resources.watch_this_thread(started_at)
+            try:
+                return job() if slow is None else slow.run(job)
+            finally:
+                self.resources.leave_this_thread()
+                del jobs[key]
+
+        return watched_job
+
+    def _release_slow_thread(self) -> None:
+        if self._slow_thread is not None:
+            self._slow_thread.release()
 
     def _park(self, why: str) -> NoReturn:
         """A task that ignores cancellation cannot be ended, only never run again."""
@@ -171,10 +219,7 @@ class Run(trio.abc.Instrument):
             threading.Event().wait()
 
     def task_spawned(self, task: Task) -> None:
-        nursery = task.parent_nursery
-        if nursery is not None and nursery.parent_task in self._tasks:
-            self._spawned += 1
-            self._tasks[task] = _Progress(self._spawned)
+        self.steps.add(task)
 
     def task_exited(self, task: Task) -> None:
         self._tasks.pop(task, None)
@@ -182,7 +227,7 @@ class Run(trio.abc.Instrument):
     def task_scheduled(self, task: Task) -> None:
         self._runnable += 1
         if (progress := self._tasks.get(task)) is not None:
-            progress.runnable = self._changed = True
+            progress.runnable = self.steps.changed = True
 
     def before_task_step(self, task: Task) -> None:
         self._runnable -= 1
@@ -191,74 +236,52 @@ class Run(trio.abc.Instrument):
             self._park("interrupted")
         if self.seconds > self._max_seconds:
             self._park("its tasks keep running, in real time")
-        self._stepping = progress = self._tasks.get(task)
-        if progress is None:
+        if self.resources.objects:
+            self.resources.close_lost()
+        if task not in self._tasks:
             # A system task can keep a run going for ever too.
-            self._system_steps += task.name != VETO
-            if self._system_steps > MAX_STEPS:
-                self._park("only system tasks keep running")
+            if task.name != VETO:
+                self._system_steps += 1
+                if self._system_steps > MAX_STEPS:
+                    self._park("only system tasks keep running")
+                self.steps.before_system_step(task)
             return
         self._system_steps = 0
         self._clock.progressed()
-        self.steps += 1
-        if self.steps > self._check_at:
+        if self.steps.count >= self._check_at:
             self._check_steps()
-        progress.runnable = False
         block = self.block
-        self._stepping_inside = block.moment is None and block.contains(task)
-        if self._stepping_inside:
-            point = Point(progress.number, progress.steps, False)
-            # With no change since the last point, this is that point again. But a run
-            # that is aiming for it takes it: a thread may have come at another time.
-            if (self._changed or not block.points) and block.reaches(point):
-                self._cancel(
-                    "when a task had been woken, but had not yet run"
-                    if progress.steps
-                    else "before a new task's first step",
-                    task,
-                )
-        elif block.host is not None and block.moment is not None:
-            late = exceeds(trio.current_time() - block.cancelled_at, self._max_delay)
-            if late and self.overdue_at is None:
+        if block.cancelled and block.host is not None and self.overdue_at is None:
+            delay = self._clock.mock.current_time() - block.cancelled_at
+            if exceeds(delay, self._options.max_delay):
                 self.overdue_at = block.waiting_at(list(self._tasks))
+        self.steps.before_step(task)
 
     def after_task_step(self, task: Task) -> None:
-        progress, block = self._stepping, self.block
-        if progress is None:
-            return
-        self._workers.note_calls()
-        self._changed = True
-        point = Point(progress.number, progress.steps, True)
-        progress.steps += 1
-        if block.host is None or block.moment is not None:
-            return
-        if self._stepping_inside or task is block.host:
-            self._changed = False
-            if not block.reaches(point):
-                return
-            if task not in self._tasks:
-                self._cancel("just after a task had ended, while others went on", task)
-            elif progress.runnable:
-                self._cancel("while a task was at a checkpoint", task)
-            else:
-                self._cancel("while a task was blocked", task)
+        if self.steps.current is not None:
+            self._workers.note_calls()
+            self.steps.after_step(task)
 
     def after_io_wait(self, timeout: float) -> None:
         self._ticks += 1
-        if not self._runnable and (self._given_up or self._clock.on_idle(timeout)):
+        if self._runnable:
+            return
+        if self.resources.objects:
+            self.resources.close_lost()
+        if self._slow_thread is not None:
+            self._slow_thread.on_idle()
+        if self._given_up or self._clock.on_idle(timeout):
             self._park("every task is blocked, and no deadline is left")
 
     def after_run(self) -> None:
         self._watched_to_the_end = True
 
-    def _cancel(self, moment: str, task: Task) -> None:
-        self.block.cancel(moment, task_stack(task))
-
     def _check_steps(self) -> None:
-        if self.steps > self._max_steps:
+        if self.steps.count >= self._max_steps:
             self._park("its tasks keep running")
         self._check_at = self._max_steps
+        self._release_slow_thread()  # a task that polls for it is never idle
         if self.block.host is not None:
             analysis = self.block.stop_tracing()  # or its events would fill the memory
-            if analysis is not None and analysis.swallowed_at is not None:
+            if analysis and not all(map(self._options.ignores, analysis.swallowed_at)):
                 self._park("its tasks keep running")

@@ -1,8 +1,8 @@
-"""Seeding the order in which Trio runs tasks: the package's one use of Trio's privates.
+"""Taking over the order in which Trio runs tasks, for which it has no public way.
 
-The switch and its random generator serve the whole process. So both are replaced with
-stand-ins that answer differently on one thread, and any other Trio run goes on as it
-would have, without a number drawn from its generator.
+Trio's private switch and its random generator serve the whole process. So both are
+replaced with stand-ins that answer differently on one thread, and any other Trio run
+goes on as it would have, without a number drawn from its generator.
 """
 
 from __future__ import annotations
@@ -16,9 +16,6 @@ from typing import Any
 import trio
 from trio.lowlevel import Task
 
-# Runs take turns. That also tells whose worker threads are whose.
-_turn = threading.Lock()
-
 
 class _Switch:
     def __init__(self, thread: threading.Thread, elsewhere: object) -> None:
@@ -30,32 +27,29 @@ class _Switch:
 
 
 @contextmanager
-def seeded_schedule(
-    thread: threading.Thread, seed: int, is_seeded: Callable[[Task], bool]
+def controlled_schedule(
+    thread: threading.Thread, arrange: Callable[[list[Task]], None]
 ) -> Iterator[None]:
-    """Make `seed` decide the order of the tasks in the Trio run on `thread`."""
-    scheduler: Any = trio._core._run
-    shuffle = random.Random(str(seed)).shuffle  # as an int, -1 would be 1
+    """Let `arrange` sort each batch of runnable tasks in the Trio run on `thread`.
 
-    def order(batch: list[Task]) -> None:
+    A batch comes oldest task first, and Trio runs it from the end.
+    """
+    scheduler: Any = trio._core._run
+
+    def shuffle(batch: list[Task]) -> None:
         if threading.get_ident() != thread.ident:
             random.Random.shuffle(scheduler._r, batch)
         elif len(batch) > 1:
-            # System tasks wake whenever a thread happens to call in, so they must
-            # not use up random numbers. The end of the batch runs first.
-            seeded = [task for task in batch if is_seeded(task)]
-            shuffle(seeded)
-            batch[:] = seeded + [task for task in batch if not is_seeded(task)]
+            arrange(batch)
 
-    with _turn:
-        before = scheduler._ALLOW_DETERMINISTIC_SCHEDULING
-        switch = _Switch(thread, before)
-        try:
-            scheduler._r.shuffle = order
-            scheduler._ALLOW_DETERMINISTIC_SCHEDULING = switch
-            yield
-        finally:
-            # Hypothesis turns it on for good when imported, which may be just now.
-            if scheduler._ALLOW_DETERMINISTIC_SCHEDULING is switch:
-                scheduler._ALLOW_DETERMINISTIC_SCHEDULING = before
-            vars(scheduler._r).pop("shuffle", None)
+    before = scheduler._ALLOW_DETERMINISTIC_SCHEDULING
+    switch = _Switch(thread, before)
+    try:
+        scheduler._r.shuffle = shuffle
+        scheduler._ALLOW_DETERMINISTIC_SCHEDULING = switch
+        yield
+    finally:
+        # pytest-trio turns it on for good when imported, which may be just now.
+        if scheduler._ALLOW_DETERMINISTIC_SCHEDULING is switch:
+            scheduler._ALLOW_DETERMINISTIC_SCHEDULING = before
+        vars(scheduler._r).pop("shuffle", None)

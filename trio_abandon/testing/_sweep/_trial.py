@@ -1,4 +1,4 @@
-"""The block that gets cancelled, and the points at which that can happen."""
+"""`Trial`, and the block of a scenario that gets cancelled."""
 
 from __future__ import annotations
 
@@ -6,37 +6,25 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import NamedTuple, final
+from typing import final
 
 import trio
 from trio.lowlevel import Task, current_task
 
-from .._places import Stack, stack_of, task_stack, thread_frames
+from ..._util._errors import safe_repr
+from .._places import Stack, current_stack, stack_of, task_stack, thread_frames
+from ._points import ENTRY, Points
 from .tracing._swallow_analysis import REASON, SwallowAnalysis
 from .tracing._tracer import Tracer
 
 
-class Point(NamedTuple):
-    """Just before or after a step of a task.
-
-    Each task counts its own steps, so a thread that is late for one task does not
-    move the points of another.
-    """
-
-    task: int
-    step: int
-    after: bool
-
-
-ENTRY = Point(-1, 0, False)
-
-
 @final
 class Trial:
-    """What a scenario is called with."""
+    """What a scenario is called with, and what the ``trial`` fixture gives."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, points: Points) -> None:
         self._block = block
+        self._points = points
 
     def cancellable(self) -> AbstractContextManager[trio.CancelScope, bool]:
         """Mark the block that the sweep cancels. Use it once in a scenario.
@@ -46,22 +34,38 @@ class Trial:
         """
         return self._block
 
+    def maybe_fail(self, error: BaseException | type[BaseException]) -> None:
+        """Do nothing, except in one more run of the sweep, where it raises `error`.
+
+        It is for a test's fakes, on any thread. Each call that the uncancelled run
+        makes gets such a run, which is not cancelled. The scenario must catch the
+        error if it expects that to come out.
+        """
+        __tracebackhide__ = True
+        if not issubclass(
+            error if isinstance(error, type) else type(error), BaseException
+        ):
+            raise TypeError(f"error must be an exception, not {safe_repr(error)}")
+        if self._points.reaches_next("failure"):
+            self._points.describe(
+                "trial.maybe_fail() raised its error", current_stack()
+            )
+            raise error
+
 
 class Block:
-    """Lists the points that it passes, and cancels itself at `target`."""
+    """The ``with trial.cancellable():`` of one run, and how its cancellation went."""
 
-    def __init__(self, target: Point | None, before_cancel: Callable[[], None]) -> None:
-        self.points: list[Point] = []
+    def __init__(self, points: Points, before_cancel: Callable[[], None]) -> None:
         self.entered_at: Stack | None = None
         #: The task that is in the ``with``, for as long as it is.
         self.host: Task | None = None
-        #: When the cancellation came, in words, and where the task was then.
-        self.moment: tuple[str, Stack] | None = None
+        self.cancelled = False
         self.analysis: SwallowAnalysis | None = None
         #: Virtual seconds from the cancellation to the exit.
         self.delay = 0.0
         self.cancelled_at = 0.0
-        self._target = target
+        self._points = points
         self._before_cancel = before_cancel
         self._scope = trio.CancelScope()
         self._tracer: Tracer | None = None
@@ -73,7 +77,7 @@ class Block:
         self.host = current_task()
         self._outer_nurseries = self.host.child_nurseries
         self.entered_at = stack_of(thread_frames(sys._getframe(1)))
-        if self.reaches(ENTRY):
+        if self._points.reaches(ENTRY):
             self.cancel("on entry to the block", self.entered_at)
         return self._scope
 
@@ -84,7 +88,7 @@ class Block:
         tb: TracebackType | None,
     ) -> bool:
         self.host = None
-        if self.moment is not None:
+        if self.cancelled:
             self.delay = trio.current_time() - self.cancelled_at
             self.stop_tracing()
         return self._scope.__exit__(exc_type, exc, tb)
@@ -97,15 +101,10 @@ class Block:
             task = nursery.parent_task
         return True
 
-    def reaches(self, point: Point) -> bool:
-        """Pass `point`, and return whether it is the one to cancel at."""
-        if self._target is None:
-            self.points.append(point)
-        return point == self._target
-
     def cancel(self, moment: str, stack: Stack) -> None:
         self._before_cancel()
-        self.moment = moment, stack
+        self._points.describe(moment, stack)
+        self.cancelled = True
         self.cancelled_at = trio.current_time()
         self._scope.cancel(REASON)
         self._tracer = Tracer()

@@ -5,12 +5,15 @@ The words hold no address and no real time, so that one seed gives one report.
 
 from __future__ import annotations
 
-import traceback
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .._places import Stack, error_stack, most_telling, render
+from .._places import Stack, most_telling, render
+from ._errors import error_stack, full_text, one_line, real_errors
+from ._options import Options
 from ._report import CancellationBug
+from ._resources import Leak
 from ._run import Run
 from .clock._clock import exceeds
 
@@ -24,49 +27,65 @@ class Finding(NamedTuple):
     #: Where the line to look at is to be found, likeliest first.
     suspects: list[Stack]
     details: list[str]
+    #: Whether it is a bug only if the same run shows it again. Someone else may have
+    #: started the thread, or the scenario a pool or a cache that is meant to last.
+    needs_repeat: bool = False
 
 
-def judge(run: Run, max_delay: float, thread_wait: float) -> Finding | None:
+def judge(run: Run, leaks: list[Leak], options: Options) -> Finding | None:
     block = run.block
-    cancelled = [] if block.moment is None else [block.moment[1]]
-    swallowed = None
+    disturbed = [] if run.points.moment is None else [run.points.moment[1]]
+    swallowed = []
     if block.analysis is not None:
-        cancelled = block.analysis.raised_at + cancelled
-        swallowed = block.analysis.swallowed_at
-    swallower = _section("It was caught and not raised again:", [swallowed or []])
+        disturbed = block.analysis.raised_at + disturbed
+        swallowed = [s for s in block.analysis.swallowed_at if not options.ignores(s)]
+    handler = [stack[-1:] for stack in swallowed[:1]]
+    swallower = _section("It was caught and not raised again:", handler)
 
     if run.hang is not None:
         why, stacks = run.hang
         details = swallower + _section("Still waiting:", stacks)
-        if block.host is None or block.moment is None:
+        if block.host is None or not block.cancelled:
             summary = f"the scenario never ends: {why}"
-            return Finding("no exit", summary, cancelled + stacks, details)
+            return Finding("no exit", summary, disturbed + stacks, details)
         summary = f"the cancelled block never exits: {why}"
-        return Finding(
-            "no exit", summary, [swallowed] if swallowed else stacks, details
-        )
-    if swallowed is not None:
-        summary = "trio.Cancelled was swallowed"
-        return Finding("swallowed", summary, [swallowed], swallower)
+        return Finding("no exit", summary, handler or stacks, details)
+    if swallowed:
+        return Finding("swallowed", "trio.Cancelled was swallowed", handler, swallower)
     if run.error is not None:
-        suspects = [*cancelled, error_stack(run.error)]
-        return Finding("failed", "the scenario failed", suspects, [])
-    if exceeds(block.delay, max_delay):
+        summary = f"the scenario failed: {one_line(run.error)}"
+        return Finding("failed", summary, [*disturbed, error_stack(run.error)], [])
+    if exceeds(block.delay, options.max_delay):
         summary = (
             f"the block exited {block.delay:g} s after it was cancelled,"
-            f" and max_delay is {max_delay:g} s"
+            f" and max_delay is {options.max_delay:g} s"
         )
         stacks = run.overdue_at or []
-        details = _section(f"Still waiting after {max_delay:g} s:", stacks)
-        return Finding("late exit", summary, stacks + cancelled, details)
-    if run.leaked:
-        summary = f"a thread was still alive {thread_wait:g} s after the scenario"
+        details = _section(f"Still waiting after {options.max_delay:g} s:", stacks)
+        return Finding("late exit", summary, stacks + disturbed, details)
+    if run.leaked_threads:
+        summary = (
+            f"a thread was still alive {options.thread_wait:g} s after the scenario"
+        )
         details = []
-        for name, stack in run.leaked[:MAX_STACKS]:
+        for name, stack in run.leaked_threads[:MAX_STACKS]:
             details += ["", f"Still running: {name}", *render(stack)]
-        suspects = cancelled + [stack for _, stack in run.leaked]
-        return Finding("leaked thread", summary, suspects, details)
+        suspects = disturbed + [stack for _, stack in run.leaked_threads]
+        return Finding("leaked thread", summary, suspects, details, needs_repeat=True)
+    if leaks := [leak for leak in leaks if not options.ignores(leak.opened_at)]:
+        first = leaks[0]
+        details = _section(f"The {first.what} was opened here:", [first.opened_at])
+        suspects = [first.opened_at] if first.opened_at else disturbed
+        return Finding(
+            "leaked resource", _left_open(first), suspects, details, not first.lost
+        )
     return None
+
+
+def _left_open(leak: Leak) -> str:
+    if leak.what == "subprocess":
+        return "a subprocess was never waited for"
+    return f"a {leak.what} was left open"
 
 
 def judge_uncancelled(run: Run, found: Finding | None) -> Finding | None:
@@ -80,39 +99,63 @@ def judge_uncancelled(run: Run, found: Finding | None) -> Finding | None:
 
 
 def write_up(
-    found: Finding, run: Run, replay: dict[str, Any], total: int = 0
+    found: Finding, run: Run, point: str, replay: dict[str, Any], command: str
 ) -> CancellationBug:
+    """`point` names the run's point, such as "point 2 of 5"."""
     place = most_telling(*found.suspects)
-    lines = [f"[{found.kind}] {found.summary}", *render([place] if place else [])]
-    block = run.block
-    if block.moment is not None:
-        moment, stack = block.moment
-        heading = (
-            f"The cancellation came at point {replay['only']} of {total}, {moment}:"
-        )
-        lines += _section(heading, [stack])
-        if block.analysis is not None and block.analysis.raised_at != [stack]:
-            lines += _section("trio.Cancelled was raised:", block.analysis.raised_at)
-    lines += found.details
+    lines = [f"[{found.kind}] {found.summary}"]
+    if place is not None:
+        lines[0] += f" ({os.path.basename(place.filename)}:{place.lineno})"
+        lines += render([place])
+    how = f"Replay it with: {command}"
+    details = _story(run, point) + found.details
     if run.error is not None:
-        lines += ["", "The scenario raised:", *_describe(run.error)]
-    arguments = ", ".join(f"{name}={value!r}" for name, value in replay.items())
-    lines += ["", f"Replay it with: sweep_cancellation(scenario, {arguments})"]
+        error = real_errors(run.error)[0]
+        details += ["", "The scenario raised:", *render(error_stack(run.error))]
+        details.append(full_text(error))
+    # Once more at the end, which is all that a terminal shows of a long report.
+    lines += [how, *details, "", how] if details else [how]
 
     bug = CancellationBug("\n".join(lines))
-    bug.kind, bug.replay = found.kind, replay
+    bug.kind, bug.replay, bug.bugs = found.kind, replay, (bug,)
     bug.filename, bug.lineno = (None, None) if place is None else place[:2]
     bug.__cause__ = run.error
     return bug
 
 
-def erased_errors(run: Run) -> Iterator[str]:
-    for name, stack in run.block.analysis.erased if run.block.analysis else ():
-        place = most_telling(stack)
-        heading = (
-            f"trio.Cancelled replaced the {name} being handled, which may be lost:"
-        )
-        yield "\n".join([heading, *render([place] if place else [])])
+def _story(run: Run, point: str) -> list[str]:
+    """What the sweep did to the run."""
+    if run.points.moment is None:
+        return []
+    moment, stack = run.points.moment
+    if not run.block.cancelled:
+        return ["", f"At {point}, with no cancellation, {moment}:", *render(stack)]
+    lines = _section(f"The cancellation came at {point}, {moment}:", [stack])
+    analysis = run.block.analysis
+    if analysis is not None and analysis.raised_at != [stack]:
+        lines += _section("trio.Cancelled was raised:", analysis.raised_at)
+    return lines
+
+
+def warnings_of(run: Run, leaks: list[Leak], options: Options) -> Iterator[str]:
+    def warning(text: str, stack: Stack) -> str:
+        return "\n".join([text, *render(stack)])
+
+    if (analysis := run.block.analysis) is not None:
+        for name, stack in analysis.erased:
+            place = most_telling(stack)
+            text = (
+                f"trio.Cancelled replaced the {name} being handled, which may be lost:"
+            )
+            yield warning(text, [place] if place else [])
+        for stack in filter(options.ignores, analysis.swallowed_at):
+            yield warning(
+                "ignored [swallowed] trio.Cancelled was swallowed:", stack[-1:]
+            )
+    for leak in leaks:
+        if options.ignores(leak.opened_at):
+            text = f"ignored [leaked resource] {_left_open(leak)}:"
+            yield warning(text, leak.opened_at[-1:])
 
 
 def _section(heading: str, stacks: list[Stack]) -> list[str]:
@@ -124,10 +167,3 @@ def _section(heading: str, stacks: list[Stack]) -> list[str]:
     if len(stacks) > MAX_STACKS:
         lines.append(f"And in {len(stacks) - MAX_STACKS} more.")
     return lines
-
-
-def _describe(error: BaseException) -> list[str]:
-    lines = render(error_stack(error))
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return [*lines, "".join(traceback.format_exception_only(error)).rstrip()]

@@ -59,6 +59,14 @@ def program(seed):
     return list(expand(template, random.Random(seed), 3))
 
 
+def clauses_around(lines, at):
+    depth = len(lines[at]) - len(lines[at].lstrip())
+    for line in reversed(lines[:at]):
+        if (indent := len(line) - len(line.lstrip())) < depth:
+            depth = indent
+            yield line.strip()
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_a_correct_program_passes(seed):
     assert sweep_cancellation(scenario_of(program(seed)), max_delay=100).points > 1
@@ -71,6 +79,10 @@ def test_a_swallow_at_any_await_is_found(seed):
     at = random.Random(seed).choice(leaves)
     indent = lines[at].removesuffix(lines[at].strip())
     lines[at : at + 1] = [indent + line for line in SWALLOW.splitlines()]
+    if "except BaseException:" in clauses_around(lines, at):
+        # Only a second cancellation can come there, and the first is raised again.
+        assert sweep_cancellation(scenario_of(lines), max_delay=100).points > 1
+        return
     with pytest.raises(CancellationBug) as caught:
         sweep_cancellation(scenario_of(lines), max_delay=100)
     assert caught.value.kind == "swallowed"

@@ -33,9 +33,13 @@ def exceeds(elapsed: float, limit: float) -> bool:
 
 class PatientClock:
     def __init__(
-        self, thread_wait: float, busy: Callable[[], Iterable[tuple[Hashable, float]]]
+        self,
+        thread_wait: float,
+        busy: Callable[[], Iterable[tuple[Hashable, float]]],
+        mock: trio.testing.MockClock | None = None,
     ) -> None:
-        self.mock = trio.testing.MockClock(autojump_threshold=0)
+        self.mock = mock or trio.testing.MockClock()
+        self.mock.rate = self.mock.autojump_threshold = 0
         self._thread_wait = thread_wait
         self._busy = busy
         self._first_seen: dict[Hashable, float] = {}

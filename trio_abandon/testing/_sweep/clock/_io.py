@@ -56,7 +56,9 @@ class IOWaits(trio.abc.SocketFactory):
         for task in self._tasks:
             for frame, _ in task.iter_await_frames():
                 if frame.f_code in _FD_WAITS:
-                    inside = self._is_inside(frame.f_locals["fd"])
+                    # Its one parameter is `fd`, but `sock` on Windows.
+                    waited = frame.f_locals[frame.f_code.co_varnames[0]]
+                    inside = self._is_inside(waited)
                     yield frame, SETTLE if inside else math.inf
                 elif frame.f_code in _OTHER_WAITS:  # pragma: no cover
                     yield frame, math.inf

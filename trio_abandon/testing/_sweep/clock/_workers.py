@@ -17,7 +17,7 @@ from ...._cancel._latch import Latch
 from ....to_thread._calls import _registry
 from ....to_thread._calls._call import Call
 from ....to_thread._streams._operation import Operation
-from ..._places import Stack, thread_frames, thread_stack
+from ..._places import Stack, module_of, thread_frames, thread_stack
 from ..._stuck import waiters
 from ._executors import EXECUTOR, has_work_coming, is_idle_executor
 
@@ -28,7 +28,7 @@ _SWEEPER = "trio_abandon.testing._sweep._sweep"
 
 
 class Workers:
-    """The threads that began work after its creation. Use it on the Trio thread."""
+    """The threads that began work after its creation. Use it on the run's thread."""
 
     def __init__(self, tasks: Collection[Task]) -> None:
         self._tasks = tasks
@@ -40,6 +40,8 @@ class Workers:
         self._old_waiters = set(waiters())
         self._calls: list[Call] = []
         self._ending = False
+        #: The jobs of `trio.to_thread.run_sync`, each with its thread once it has one.
+        self.trio_jobs: dict[object, int | None] = {}
 
     def note_calls(self) -> None:
         """Call it after each step: a call leaves the registry before it is over."""
@@ -69,8 +71,9 @@ class Workers:
             each for key, each in waiters().items() if key not in self._old_waiters
         ]
         for call in calls:
-            hooks_ran = call._hooks_ran is None or call._hooks_ran.get()
-            is_stuck = hooks_ran and any(waiter.call is call for waiter in stuck)
+            is_stuck = not call.owes_interrupt() and any(
+                waiter.call is call for waiter in stuck
+            )
             if not is_stuck and call.status() != "waiting":
                 yield call, math.inf
         if self._ending:
@@ -86,16 +89,17 @@ class Workers:
             yield from ((each, math.inf) for each in self._identify_trio_workers())
 
     def alive(self) -> list[tuple[str, Stack]]:
-        """Name each thread that is still at work, and say where."""
+        """Name each thread that is still at work, and say where. It needs no Trio."""
         calls = self._live_calls()
         alive = [(repr(call.name), thread_stack(call.thread_id())) for call in calls]
         alive += [
             ("a threading.Thread", thread_stack(thread.ident))
             for thread in self._other_threads()
         ]
-        if self._count_trio_workers(calls) > 0:
-            alive.append(("a worker of trio.to_thread.run_sync", []))
-        return alive
+        return alive + [
+            ("a worker of trio.to_thread.run_sync", thread_stack(ident))
+            for ident in self.trio_jobs.copy().values()
+        ]
 
     def _live_calls(self) -> list[Call]:
         self.note_calls()
@@ -132,7 +136,7 @@ class Workers:
         working = []
         for thread in new:
             modules = [
-                str(frame.f_globals.get("__name__"))
+                module_of(frame)
                 for frame, _ in thread_frames(frames.get(thread.ident or 0))
             ]
             modules = [module for module in modules if module != "threading"]
@@ -147,16 +151,14 @@ def _is_starting(call: Call) -> bool:
     """Whether a thread is on its way. A task that was given a slot has yet to ask."""
     task = call.task
     frames = task.iter_await_frames() if isinstance(task, Task) else ()
-    return (
-        call.status() == "running"
-        and call._job is not None
-        and all(frame.f_code.co_name != "acquire_on_behalf_of" for frame, _ in frames)
+    return call.is_starting() and all(
+        frame.f_code.co_name != "acquire_on_behalf_of" for frame, _ in frames
     )
 
 
 def _is_over(call: Call) -> bool:
     done = bool(call.done.get())
-    if isinstance(call, Operation) and call._begun.get():
+    if isinstance(call, Operation) and call.begun.get():
         return done and bool(call.ready.get())
     return done
 

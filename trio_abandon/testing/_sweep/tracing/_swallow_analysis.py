@@ -1,9 +1,9 @@
-"""Who ended up with each `trio.Cancelled` that the sweep caused.
+"""Which code ended up with each `trio.Cancelled` that the sweep caused.
 
-An exception is in the custody of the last frame that it arrived in, or of the
-``__exit__`` that it was handed to. Trio's and this package's may keep it: that is how
-a cancel scope ends. Any other code has swallowed it, unless it raised something else
-out of its handler. An error raised ``from`` it stands for it from then on.
+An exception ends in the last frame that it arrived in, or in the ``__exit__`` that it
+was handed to. Trio's and this package's code may keep it: that is how a cancel scope
+ends. Any other code has swallowed it, unless another error went on in its place. An
+error that is raised ``from`` it stands for it from then on.
 """
 
 from __future__ import annotations
@@ -22,38 +22,55 @@ from ._tracer import Event
 #: The reason of the sweep's cancellation, which tells it from any other.
 REASON = "cancellation sweep"
 
+# These only say "not yet", so code waits while it handles them and loses nothing. They
+# go by name, since Trio, anyio, `queue` and asyncio each have their own.
+_NOT_YET = {
+    *("WouldBlock", "BlockingIOError", "SSLWantReadError", "SSLWantWriteError"),
+    *("Empty", "Full", "QueueEmpty", "QueueFull"),
+}
+
 
 def _ours(error: BaseException, seen: tuple[int, ...] = ()) -> Iterator[trio.Cancelled]:
     """The sweep's cancellations that `error` is, holds, or was raised from."""
-    if isinstance(error, BaseExceptionGroup):
-        for member in error.exceptions:
-            yield from _ours(member, seen)
-    elif type(error) is trio.Cancelled:  # much faster than `isinstance`, for this one
+    if type(error) is trio.Cancelled:  # much faster than `isinstance`, for this one
         if error.reason == REASON:
             yield error
+    elif isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from _ours(member, seen)
     elif error.__cause__ is not None and id(error) not in seen:
         yield from _ours(error.__cause__, (*seen, id(error)))
 
 
-class _Journey:
+class _Trail:
+    """Where one `trio.Cancelled` has been, up to the latest event."""
+
+    #: The task that it was last raised in.
+    task: object = None
+    #: Whether an ``__exit__`` of Trio's or ours has it, and has not passed it on.
+    in_trusted_exit = False
+    #: Whether it last arrived in Trio or the standard library. Those may keep it: an
+    #: `ExitStack`, for one, drops an error when a later callback raises another.
+    in_plumbing = False
+    #: Whether another error was raised while it was being handled, and went on.
+    replaced = False
+    #: Whether the error that it had interrupted the handling of went on instead.
+    gave_way = False
+    #: The ``except``, ``finally`` or ``with`` that last ran with it, and its frame.
+    last_handler: int | None = None
+    last_handler_frame: FrameType | None = None
+    #: Whether the error that replaced it has yet to get out of that handler. If it
+    #: never does, the handler caught that error itself and nothing was replaced.
+    replacement_is_inside = False
+    #: The handler that raised another error ``from`` it.
+    wrapped_at: Stack | None = None
+
     def __init__(self, cancelled: trio.Cancelled) -> None:
         self.cancelled = cancelled
         #: Itself, or the group or the error that it now travels in.
         self.carrier: BaseException = cancelled
         #: The frames that it came to, and the lines that each ran while handling it.
         self.lines: dict[FrameType, list[int]] = {}
-        self.task: object = None
-        self.in_trusted_exit = False
-        #: Trio may keep it, and an `ExitStack` that drops one error for the next.
-        self.in_plumbing = False
-        self.replaced = False
-        #: The last handler that had it, and that handler's frame.
-        self.held_by: int | None = None
-        self.held_in: FrameType | None = None
-        #: Whether the error that replaced it has yet to get out of that handler.
-        self.replacement_is_inside = False
-        #: The handler that raised another error from it.
-        self.wrapped_at: Stack = []
 
     def follow(self, event: Event, plumbing: bool) -> None:
         kind, frame, error, detail = event
@@ -71,23 +88,25 @@ class _Journey:
             self.replaced = self.replacement_is_inside = self.in_plumbing = False
             self.lines[frame].append(detail[0])
             if around := handlers_around(frame.f_code, detail[1]):
-                self.held_by, self.held_in = around[0], frame
+                self.last_handler, self.last_handler_frame = around[0], frame
 
     def follow_replacement(self, event: Event) -> None:
         kind, frame, _, detail = event
         self.replaced = True
-        if kind == "handling" and frame is self.held_in:
+        if kind == "handling" and frame is self.last_handler_frame:
             around = handlers_around(frame.f_code, detail[1])
             if around:
-                self.replacement_is_inside = self.held_by in around
+                self.replacement_is_inside = self.last_handler in around
 
     def went_on(self, frame: FrameType) -> None:
         """An error that was raised and caught within the handler replaced nothing."""
-        if frame is self.held_in:
+        if frame is self.last_handler_frame:
             self.replaced &= not self.replacement_is_inside
 
     def is_swallowed(self) -> bool:
-        return not (self.in_trusted_exit or self.in_plumbing or self.replaced)
+        return not (
+            self.in_trusted_exit or self.in_plumbing or self.replaced or self.gave_way
+        )
 
     def handler(self) -> Stack:
         """The ``except`` or ``with`` line at which it stopped."""
@@ -121,37 +140,39 @@ class SwallowAnalysis:
     """What the tracer's events add up to. It keeps no frame or exception alive."""
 
     def __init__(self, events: list[Event], *, finished: bool) -> None:
-        journeys = _follow_all(events)
+        trails = _follow_all(events)
         #: Whether any await raised the sweep's `trio.Cancelled`.
-        self.delivered = bool(journeys)
+        self.delivered = bool(trails)
         #: Each await that did, without repeats.
         self.raised_at: list[Stack] = []
-        #: The first handler that swallowed one.
-        self.swallowed_at: Stack | None = None
         #: The type of each error that was being handled when one came, and where.
         self.erased: list[tuple[str, Stack]] = []
-        for journey in journeys:
-            cancelled = journey.cancelled
+        for trail in trails:
+            cancelled = trail.cancelled
             stack = stack_of(traceback.walk_tb(cancelled.__traceback__))
             if stack and stack not in self.raised_at:
                 self.raised_at.append(stack)
             context = cancelled.__context__
-            if isinstance(context, Exception) and _is_users(context):
+            if context is not None and not trail.gave_way and _is_a_loss(context):
                 self.erased.append((type(context).__name__, stack))
-        swallowed = [each for each in journeys if each.is_swallowed()]
+        swallowed = [each for each in trails if each.is_swallowed()]
         if not finished:
             # A handler that is still at its cleanup may yet raise. It cannot once its
             # task has swallowed a later one.
             latest = {each.task: each for each in swallowed}
             swallowed = [each for each in swallowed if latest[each.task] is not each]
-        if swallowed:
-            self.swallowed_at = swallowed[0].handler()
+        #: The handlers that swallowed one, the earliest first.
+        self.swallowed_at = [each.handler() for each in swallowed]
 
 
-def _is_users(error: Exception) -> bool:
-    """Trio's own code waits while it handles `trio.WouldBlock`, and loses nothing."""
+def _is_a_loss(error: BaseException) -> bool:
+    """Whether it would matter if `trio.Cancelled` took the place of `error`."""
     tb = error.__traceback__
-    return not (tb is None or is_trusted(tb.tb_frame) or is_cancellation(error))
+    return (
+        isinstance(error, Exception)
+        and type(error).__name__ not in _NOT_YET
+        and not (tb is None or is_trusted(tb.tb_frame) or is_cancellation(error))
+    )
 
 
 def _members(error: BaseException) -> Iterator[BaseException]:
@@ -160,41 +181,57 @@ def _members(error: BaseException) -> Iterator[BaseException]:
         yield from _members(member)
 
 
-def _follow_all(events: list[Event]) -> list[_Journey]:
-    journeys: dict[int, _Journey] = {}
-    # For each error, those that it was raised on top of. `__context__` cannot tell:
-    # neither a nursery nor `athrow` sets it.
-    replaces: dict[int, set[_Journey]] = {}
-    carried: dict[int, list[_Journey]] = {}
+def _follow_all(events: list[Event]) -> list[_Trail]:
+    # Errors go by `id`, since a user's may be unhashable. The events keep them alive.
+    trails: dict[int, _Trail] = {}
+    # For each error, the trails that it is, holds, or was raised from.
+    carried: dict[int, list[_Trail]] = {}
+    # For each error, the trails that it was raised on top of. `__context__` cannot
+    # tell: neither a nursery nor `athrow` sets it.
+    replaces: dict[int, set[_Trail]] = {}
+    # For each error, the trails that began while it was being handled.
+    interrupted: dict[int, list[_Trail]] = {}
+    # For each member of a group, that group.
     groups: dict[int, BaseException] = {}
     for event in events:
         kind, frame, error, detail = event
+        key = id(error)
         if kind == "went on":
-            for journey in replaces.get(id(error), ()):
-                journey.went_on(frame)
+            for trail in replaces.get(key, ()):
+                trail.went_on(frame)
             continue
-        if kind == "raised" and (handled := detail[1]) not in (None, error):
-            under = {journeys.get(id(each)) for each in _ours(handled)}
-            replaces.setdefault(id(error), set()).update(
+        if (
+            kind == "raised"
+            and (handled := detail[1]) is not None
+            and handled is not error
+        ):
+            under = {trails.get(id(each)) for each in _ours(handled)}
+            replaces.setdefault(key, set()).update(
                 (each for each in under if each is not None and frame in each.lines),
                 replaces.get(id(handled), ()),
             )
-        for journey in replaces.get(id(error), ()):
-            if journey.carrier is not error:
-                journey.follow_replacement(event)
+        for trail in replaces.get(key, ()):
+            if trail.carrier is not error:
+                trail.follow_replacement(event)
+        if kind != "handling":
+            # Cleanup may drop a cancellation so that the error it ran for goes on.
+            for trail in interrupted.pop(key, ()):
+                trail.gave_way = trail.is_swallowed()
         if kind == "raised":
             # An error that is taken out of a group and raised stands for the group.
-            if (group := groups.pop(id(error), None)) is not None:
-                for journey in carried[id(group)]:
-                    journey.replaced |= journey.carrier is group
+            if (group := groups.pop(key, None)) is not None:
+                for trail in carried[id(group)]:
+                    trail.replaced |= trail.carrier is group
             if isinstance(error, BaseExceptionGroup):
                 groups |= dict.fromkeys(map(id, _members(error)), error)
-        if id(error) not in carried:
+        if key not in carried:
             for cancelled in (ours := list(_ours(error))):
-                if id(cancelled) not in journeys:
-                    journeys[id(cancelled)] = _Journey(cancelled)
-            carried[id(error)] = [journeys[id(cancelled)] for cancelled in ours]
+                if id(cancelled) not in trails:
+                    trail = trails[id(cancelled)] = _Trail(cancelled)
+                    if (context := cancelled.__context__) is not None:
+                        interrupted.setdefault(id(context), []).append(trail)
+            carried[key] = [trails[id(cancelled)] for cancelled in ours]
         plumbing = is_plumbing(frame)
-        for journey in carried[id(error)]:
-            journey.follow(event, plumbing)
-    return list(journeys.values())
+        for trail in carried[key]:
+            trail.follow(event, plumbing)
+    return list(trails.values())
