@@ -1,9 +1,11 @@
-"""Streams against `trio.wrap_file`, and `readline` against the length of the line."""
+"""Streams against `trio.wrap_file`, and the cost of a line against its length."""
 
 import io
+import os
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import trio
 
@@ -55,6 +57,14 @@ async def long_line(line):
     await to_thread.wrap_reader(io.BytesIO(line)).readline(len(line))
 
 
+async def long_input(line):
+    read_fd, write_fd = os.pipe()
+    with open(read_fd, encoding="utf-8") as file, mock.patch("sys.stdin", file):
+        async with to_thread.wrap_writer(open(write_fd, "wb")) as writer:
+            await writer.send_all(line)
+            await to_thread.input()
+
+
 async def against_trio(work, ours, trios, *args, target=None):
     rivals = {"trio.wrap_file": (partial(trios, *args), target)}
     await compare(work, partial(ours, *args), rivals)
@@ -74,6 +84,9 @@ async def run(path):
     lines = {mib: partial(long_line, b"x" * mib * 2**20 + b"\n") for mib in (8, 64)}
     times = await measure(lines, rounds=7)
     report("readline, time per byte: 64 MiB / 8 MiB", ratio(times, 64, 8) / 8, 2)
+    lines = {mib: partial(long_input, b"x" * mib * 2**20 + b"\n") for mib in (1, 8)}
+    times = await measure(lines, rounds=7)
+    report("input, time per byte: 8 MiB / 1 MiB", ratio(times, 8, 1) / 8, 2)
 
 
 def main():

@@ -13,7 +13,7 @@ from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
 from tests.helpers import PATIENCE, logged, posix_only
 from trio_abandon import to_thread
-from trio_abandon.to_thread._stdio import _stdin
+from trio_abandon.to_thread._stdio import _source, _stdin
 
 from ..streams.tools import Steered, cancel_when_blocked, run_until_ctrl_c, until
 
@@ -25,26 +25,6 @@ class SteeredText(Steered):
 
     def readline(self):
         return self._step()
-
-
-@pytest.fixture(autouse=True)
-def fresh_streams():
-    yield
-
-    async def close():
-        for stream in (to_thread.stdin, to_thread.stdout, to_thread.stderr):
-            await stream().aclose()
-
-    trio.run(close)
-
-
-@pytest.fixture
-def typed(monkeypatch):
-    """Make stdin a pipe, and give its other end."""
-    read_fd, write_fd = os.pipe()
-    with open(read_fd, encoding="utf-8") as source, open(write_fd, "wb", 0) as sink:
-        monkeypatch.setattr(sys, "stdin", source)
-        yield sink
 
 
 @pytest.mark.parametrize("capture", ["capsys", "capfd"])
@@ -268,13 +248,13 @@ async def test_input_shows_what_the_built_in_has_printed(name, monkeypatch):
 
 @posix_only
 async def test_no_thread_stays_when_someone_else_takes_the_key(typed, monkeypatch):
-    read, results = _stdin._read_if_ready, []
+    read, results = _source._read_if_ready, []
 
     def too_late(raw):
         os.read(raw.fileno(), 100)
         results.append(read(raw))
 
-    monkeypatch.setattr(_stdin, "_read_if_ready", too_late)
+    monkeypatch.setattr(_source, "_read_if_ready", too_late)
     typed.write(b"theirs\n")
     assert await cancel_when_blocked(to_thread.stdin().readline, once=lambda: results)
     await to_thread.wait_abandoned_done()
@@ -321,7 +301,7 @@ async def test_a_late_answer_can_be_discarded(typed, poll):
 @posix_only
 @pytest.mark.parametrize("has_read", [False, True])
 async def test_an_answer_at_the_deadline_is_discarded_too(typed, monkeypatch, has_read):
-    read, left = _stdin._read_if_ready, threading.Event()
+    read, left = _source._read_if_ready, threading.Event()
 
     def slow_read(raw):
         chunk = read(raw) if has_read else None
@@ -329,8 +309,8 @@ async def test_an_answer_at_the_deadline_is_discarded_too(typed, monkeypatch, ha
         time.sleep(0.02)  # still in flight at the discard
         return chunk or read(raw)
 
-    monkeypatch.setattr(_stdin, "_read_if_ready", slow_read)
-    monkeypatch.setattr(_stdin, "_SETTLE", PATIENCE)
+    monkeypatch.setattr(_source, "_read_if_ready", slow_read)
+    monkeypatch.setattr(_source, "_SETTLE", PATIENCE)
     typed.write(b"y\n")
     assert await cancel_when_blocked(to_thread.stdin().readline)
     left.set()

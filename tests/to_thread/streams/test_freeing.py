@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import trio
+import trio.testing
 
 from tests.helpers import PATIENCE, logged
 from trio_abandon import to_thread
@@ -149,3 +150,34 @@ async def test_a_hook_may_connect_while_the_workers_sockets_are_cut(listener):
         )
         await to_thread.wait_abandoned_done()
     assert len(connected) == 10
+
+
+@pytest.mark.parametrize("kind", ["reader", "writer", "iterator"])
+@pytest.mark.parametrize("by_aclose", [False, True])
+async def test_a_socket_that_was_opened_earlier_is_interrupted(
+    listener, kind, by_aclose
+):
+    with socket.create_connection(listener.getsockname()) as sock:
+        file = sock.makefile("wb" if kind == "writer" else "rb")
+    if kind == "writer":
+        stream = wrap_writer(file, interrupt_sockets=True)
+        await stream.send_all(bytes(30_000_000))
+        use = stream.flush
+    else:
+        wrap = wrap_reader if kind == "reader" else wrap_iterator
+        use = (stream := wrap(file, interrupt_sockets=True)).__anext__
+
+    async def use_until_closed():
+        with pytest.raises(trio.ClosedResourceError):
+            await use()
+
+    if by_aclose:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(use_until_closed)
+            await trio.testing.wait_all_tasks_blocked()
+            await trio.aclose_forcefully(stream)
+    else:
+        assert await cancel_when_blocked(use)
+    with trio.fail_after(PATIENCE):
+        await to_thread.wait_abandoned_done()
+    assert file.closed

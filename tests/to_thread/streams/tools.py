@@ -220,3 +220,22 @@ class Terminal:
         while self._read(0):
             pass
         return status, self.screen[self._seen :]
+
+
+class Forwarder:
+    """A wrapper that leaves all that it does not define to the file inside it."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Hostile:
+    """Fails at everything that it was not asked to do."""
+
+    def _refuse(self, *args):
+        raise KeyError("hostile")
+
+    __getattr__ = __repr__ = __str__ = __bool__ = __eq__ = __hash__ = _refuse

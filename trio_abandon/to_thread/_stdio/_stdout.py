@@ -17,16 +17,19 @@ import trio
 from trio.lowlevel import Abort, RaiseCancelT, enable_ki_protection
 
 from ..._cancel._latch import TrioListener
-from ..._util._checks import check_sync_fn, require_trio
+from ..._util._checks import require_trio
 from ..._util._fork import reset_in_child
 from .._calls._registry import lock
 from .._streams import _files
-from .._streams._files import describe, poll, write_all
+from .._streams._blocking_io import flush_if_possible, write_all
+from .._streams._files import check_method, describe, poll
 from .._streams._operation import Operation
 from .._streams._serial_worker import SerialWorker
 from .._streams._usage_guard import unless_closed
+from .._streams._wrapping import built_in_owner
 from .._streams._writer import Writer
 from ._fair_lock import FairLock
+from ._text_files import own_buffer
 
 _writers: dict[str, Writer] = {}
 
@@ -74,8 +77,8 @@ def _new_writer(name: str) -> Writer:
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
 
     def write(file: Any, data: bytes) -> None:
-        if hasattr(file, "buffer"):
-            _write_bytes(file, data)
+        if (buffer := own_buffer(file, "write")) is not None:
+            _write_bytes(file, buffer, data)
         else:
             _write_text(file, decoder.decode(data))
 
@@ -108,10 +111,8 @@ async def print(
     builtins.print(*objects, sep=sep, end=end, file=text)
     if file is None:
         file = sys.stdout
-    elif not hasattr(file, "write"):
-        raise TypeError(f"file must have a write() method, and {file!r} has none")
     else:
-        check_sync_fn("file.write", file.write)
+        check_method(file, "write")
     if file is None:  # no console
         await trio.lowlevel.checkpoint()
     else:
@@ -122,7 +123,7 @@ async def print(
 async def write_and_wait(file: Any, text: str) -> None:
     capped = file is not sys.stdout and file is not sys.stderr
     worker = SerialWorker(
-        f"to_thread.print({describe(file)})", None, writes=True, capped=capped
+        f"to_thread.print({describe(file)})", file, writes=True, capped=capped
     )
     operation = await _start_under_lock(worker, _print, file, text)
     interrupt = await _wait_or_return(operation)
@@ -163,6 +164,7 @@ async def _wait_or_return(operation: Operation) -> BaseException | None:
     """Wait for `operation`, or return what would have interrupted the wait.
 
     `trio.Cancelled` must mean that nothing was sent, so it is not thrown into the task.
+    Trio's way to refuse it is `Abort.FAILED`, and then we must wake the task ourselves.
     """
     operation.task = task = trio.lowlevel.current_task()
     asleep = False
@@ -191,30 +193,27 @@ async def _wait_or_return(operation: Operation) -> BaseException | None:
 
 
 def _print(file: Any, text: str) -> None:
-    # A thread that is stuck inside `sys.stdout` hangs the interpreter's exit, so go
-    # around it where we know what it would write. We do not where there is a BOM.
-    if (
-        type(file) is io.TextIOWrapper
-        and _is_standard(file)
-        and not "".encode(file.encoding)
-    ):
-        text = text.replace("\n", os.linesep)
-        _write_bytes(file, text.encode(file.encoding, file.errors or "strict"))
+    # A thread that is stuck inside `sys.stdout` hangs the interpreter's exit, so write
+    # to the layer below where we know what the text layer would. We do not if its
+    # `write` was changed, or if it may yet have to send a byte order mark.
+    plain = built_in_owner(file, "write", io.TextIOWrapper)
+    if plain is not None and _is_standard(plain) and not "".encode(plain.encoding):
+        data = text.replace("\n", os.linesep).encode(plain.encoding, plain.errors)
+        _write_bytes(file, plain.buffer, data)
     else:
         _write_text(file, text)
 
 
-def _write_bytes(file: Any, data: bytes) -> None:
+def _write_bytes(file: Any, buffer: Any, data: bytes) -> None:
     _wait_for_room(file, data)
-    file.flush()  # what the built-in has printed goes first
-    write_all(file.buffer, data)
+    flush_if_possible(file)  # what the built-in has printed goes first
+    write_all(buffer, data)
 
 
 def _write_text(file: Any, text: str) -> None:
     _wait_for_room(file, text)
     file.write(text)
-    if hasattr(file, "flush"):
-        file.flush()
+    flush_if_possible(file)
 
 
 def _wait_for_room(file: Any, data: bytes | str) -> None:
@@ -226,5 +225,5 @@ def _wait_for_room(file: Any, data: bytes | str) -> None:
 def _is_standard(file: Any) -> bool:
     try:
         return file.fileno() in (1, 2)
-    except (AttributeError, OSError, ValueError):
+    except Exception:  # a stand-in may have no descriptor, and say so in any way
         return False

@@ -8,9 +8,11 @@ from typing import Generic, TypeVar, cast, final
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from ..._util._errors import safe_repr
 from ._files import describe
 from ._serial_worker import SerialWorker
 from ._usage_guard import UsageGuard
+from ._wrapping import optional
 
 T = TypeVar("T")
 
@@ -48,7 +50,7 @@ class _Source(Generic[T]):
 
 
 def _close(thing: object) -> None:
-    close = getattr(thing, "close", None)
+    close = optional(thing, "close")
     if callable(close):
         close()
 
@@ -89,6 +91,14 @@ class IteratorChannel(trio.abc.ReceiveChannel[T]):
             return cast("T", worker.take()[0])
 
     @enable_ki_protection
+    async def __anext__(self) -> T:
+        # Trio's own is open to Ctrl-C, which could land there with the item taken.
+        try:
+            return await self.receive()
+        except trio.EndOfChannel:
+            raise StopAsyncIteration from None
+
+    @enable_ki_protection
     async def aclose(self) -> None:
         """Close the channel, and the iterator off the Trio thread, even if cancelled.
 
@@ -124,6 +134,6 @@ def wrap_iterator(
         interrupt_sockets: Frees a step that is blocked on a socket, as in `run_sync`.
             It implies `close_on_abandon`.
     """
-    if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
-        raise TypeError(f"iterable must be a sync iterable, not {iterable!r}")
+    if not (isinstance(iterable, Iterable) or hasattr(type(iterable), "__getitem__")):
+        raise TypeError(f"iterable must be a sync iterable, not {safe_repr(iterable)}")
     return IteratorChannel(iterable, close_on_abandon, on_abandon, interrupt_sockets)

@@ -13,7 +13,8 @@ MAX_LINE = 16 * 2**20
 class ReadBuffer(ABC):
     """Cuts chunks to size or into lines. It holds one line and one chunk at most.
 
-    Bytes leave only after the last checkpoint of a call, so none is lost.
+    A call takes bytes out only after its last checkpoint. So if it is cancelled, or
+    Ctrl-C comes, they are all still here.
     """
 
     def __init__(self) -> None:
@@ -36,7 +37,7 @@ class ReadBuffer(ABC):
             if max_bytes is None or len(chunk) <= max_bytes:
                 return chunk
             self.pending += chunk
-        return self._pop(max_bytes or len(self.pending))
+        return self.pop(max_bytes or len(self.pending))
 
     async def readline(self, max_bytes: int) -> bytes:
         if self.pending:
@@ -50,11 +51,11 @@ class ReadBuffer(ABC):
                 )
             chunk = await self.fetch()
             if not chunk:
-                return self._pop(len(self.pending))
+                return self.pop(len(self.pending))
             self.pending += chunk
-        return self._pop(end + 1)
+        return self.pop(end + 1)
 
-    def _pop(self, count: int) -> bytes:
+    def pop(self, count: int) -> bytes:
         data = bytes(self.pending[:count])
         del self.pending[:count]
         self._scanned = max(0, self._scanned - count)

@@ -9,12 +9,12 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..._util._checks import check_count
-from ._files import check_binary_file, describe, read_some
+from ._blocking_io import chunk_reader
+from ._files import CHUNK_SIZE, check_binary_file, describe
 from ._read_buffer import MAX_LINE, ReadBuffer
 from ._serial_worker import SerialWorker
 from ._usage_guard import UsageGuard
-
-CHUNK_SIZE = 65536
+from ._wrapping import optional
 
 
 class Readable(Protocol):
@@ -44,6 +44,13 @@ class Reader(trio.abc.ReceiveStream):
             check_count("max_bytes", max_bytes)
         with self._guard:
             return await self._buffer.receive_some(max_bytes)
+
+    @enable_ki_protection
+    async def __anext__(self) -> bytes:
+        # Trio's own is open to Ctrl-C, which could land there with the bytes taken.
+        if data := await self.receive_some():
+            return data
+        raise StopAsyncIteration
 
     @enable_ki_protection
     async def readline(self, max_bytes: int = MAX_LINE) -> bytes:
@@ -81,13 +88,13 @@ class _FileBuffer(ReadBuffer):
     def __init__(self, worker: SerialWorker, file: Readable, chunk_size: int) -> None:
         super().__init__()
         self._worker = worker
-        self._file = file
+        self._read = chunk_reader(file)
         self._chunk_size = chunk_size
 
     async def fetch(self) -> bytes:
         worker = self._worker
         while True:
-            await worker.resume_or_run(read_some, self._file, self._chunk_size)
+            await worker.resume_or_run(self._read, self._chunk_size)
             if worker.value == b"":  # left in place, so that the end repeats
                 return b""
             chunk: bytes | None = worker.take()
@@ -130,7 +137,7 @@ def wrap_reader(
     worker = SerialWorker(
         f"wrap_reader({describe(file)})",
         file,
-        close=getattr(file, "close", None),
+        close=optional(file, "close"),
         on_abandon=on_abandon,
         interrupt_sockets=interrupt_sockets,
     )

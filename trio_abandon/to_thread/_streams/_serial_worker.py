@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import logging
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +16,14 @@ from ..._cancel._latch import Latch, TrioListener
 from ..._cancel._token import CancelToken, TokenCancelled
 from ..._util._checks import call_sync, require_trio
 from ..._util._errors import safe_repr
+from ..._util._fork import reset_in_child
 from ..._util._log import log_error
 from .._calls._call import forget_event_loop
 from .._calls._hooks import NO_HOOKS, Hooks
+from .._calls._reports import log_interrupted
 from ._abandon_hook import AbandonHook
 from ._operation import Operation
+from ._stream_fork import files_in_use, unlock_files_in_use
 from ._unseen_error import UnseenError
 
 
@@ -54,6 +58,7 @@ class SerialWorker:
         interrupt_sockets: bool = False,
         has_ended: Callable[[], bool] | None = None,
     ) -> None:
+        reset_in_child(unlock_files_in_use)
         self.name: str = name
         #: The latest operation, until its result is taken.
         self.operation: Operation | None = None
@@ -111,14 +116,20 @@ class SerialWorker:
         return operation
 
     def _run(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
+        thread = threading.get_ident()
+        files_in_use[thread] = self._file, self._writes
         try:
             self.value = self._context.run(call_sync, self.name, fn, *args)
         except BaseException as exc:
             if not (isinstance(exc, TokenCancelled) and exc.token is self._token):
                 self._fail(exc)
+        files_in_use.pop(thread, None)
 
     def _fail(self, error: BaseException) -> None:
-        if self.error is None:
+        operation = self.operation
+        if not self._writes and operation is not None and operation.caused(error):
+            log_interrupted(self.name, error)  # the stream is closed: no caller is left
+        elif self.error is None:
             self.error = error
             self.unseen.add(error)
         else:  # closing a broken file tends to fail again, which is no news
@@ -154,7 +165,7 @@ class SerialWorker:
                 # may be waiting for a write, which our hooks would cut short.
                 if self.closed.get() is None:
                     self._owe_hook()
-                    self._abandon(operation, exc)
+                    operation.leave(exc)
                 raise
             finally:
                 on_ready.close()
@@ -260,13 +271,9 @@ class SerialWorker:
         self.unseen.log_from_now_on()
         reason: object = "closed"
         if (operation := self.in_flight()) is not None:
-            self._abandon(operation, why)
+            operation.leave(why)
             reason = operation.reason or reason
         self._token.cancel(reason)
-
-    def _abandon(self, operation: Operation, why: BaseException | str) -> None:
-        self.unseen.expected = self._hooks.interrupt_sockets
-        operation.leave(why)
 
     def _owe_hook(self) -> None:
         """Call this before abandoning, which may itself make an iterator end."""

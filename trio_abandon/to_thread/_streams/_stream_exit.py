@@ -49,5 +49,6 @@ def flush_standard_streams(worker_ended: Latch[bool]) -> None:
     for file in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):  # its own flush reports those that matter
             file.flush()
-    # A worker that held us up is moving again, and will take the lock once more.
+    # If that took a while, the worker was in the way and is now moving again. It may
+    # take the lock once more, so give it as long again to finish.
     worker_ended.wait_sync(min(time.monotonic() - start, EXIT_WAIT))

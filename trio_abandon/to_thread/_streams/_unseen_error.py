@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from ..._util._errors import safe_repr
-from ..._util._log import log_error, logger
+from ..._util._log import log_error
 
 
 class UnseenError:
     """Either a caller claims the error or it is logged: one atomic `pop` decides."""
 
     def __init__(self, name: str, level: int) -> None:
-        #: Set once we cut the worker's socket, whose error then needs no traceback.
-        self.expected = False
         self._name = name
         self._level = level
         self._box: dict[None, BaseException] = {}
@@ -26,12 +23,7 @@ class UnseenError:
         return self._box.pop(None, None)
 
     def log(self) -> None:
-        if (error := self.claim()) is None:
-            return
-        if self.expected:
-            message = "%r was interrupted: %r"
-            logger.log(self._level, message, self._name, safe_repr(error))
-        else:
+        if (error := self.claim()) is not None:
             log_error(self._level, error, "%r failed", self._name)
 
     def log_from_now_on(self) -> None:

@@ -1,0 +1,56 @@
+"""Telling when a file may be reached by another way than its main method.
+
+We like to call ``read1`` for ``read``, or to use the layer under a file. A subclass
+inherits such ways and a ``__getattr__`` wrapper forwards them, often unawares, and
+taking one would then skip the decoding, counting or copying that it exists for.
+"""
+
+from __future__ import annotations
+
+import math
+from types import BuiltinMethodType
+from typing import Any
+
+
+def optional(thing: object, name: str) -> Any:
+    """Get an attribute, or None. A ``__getattr__`` may say "no" with any error."""
+    try:
+        return getattr(thing, name, None)
+    except Exception:
+        return None
+
+
+def owner_of(method: object) -> Any:
+    """The object that a method is bound to, which for a wrapper is the inner file."""
+    return optional(method, "__self__")
+
+
+def built_in_owner(file: object, name: str, kind: type) -> Any:
+    """If `file`'s method `name` is `kind`'s own, the instance of `kind` it acts on."""
+    method = optional(file, name)
+    if type(method) is BuiltinMethodType:
+        owner = method.__self__
+        if isinstance(owner, kind) and method == getattr(kind, name).__get__(owner):
+            return owner
+    return None
+
+
+def bypasses(file: object, shortcut: str, main: str) -> bool:
+    """Whether `file` has changed its method `main`, and left `shortcut` as it was."""
+    main_depth, shortcut_depth = _depth(file, main), _depth(file, shortcut)
+    if main_depth != math.inf or shortcut_depth != math.inf:
+        return main_depth < shortcut_depth
+    # Both are forwarded, so the file that they come from decides.
+    inner = owner_of(optional(file, main))
+    return inner is None or inner is file or bypasses(inner, shortcut, main)
+
+
+def _depth(file: object, name: str) -> float:
+    """How far Python looks for `name`: the instance, each class, ``__getattr__``."""
+    try:
+        if name in object.__getattribute__(file, "__dict__"):
+            return 0
+    except AttributeError:  # it has slots
+        pass
+    classes = enumerate(type(file).__mro__, 1)
+    return next((depth for depth, each in classes if name in vars(each)), math.inf)
