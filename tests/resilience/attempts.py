@@ -1,7 +1,36 @@
 """Scripted attempts that record when they start."""
 
+from dataclasses import dataclass
+
 import trio
 import trio.testing
+
+from ..helpers import Problems
+
+
+@dataclass(frozen=True)
+class Frozen(Exception):
+    pass
+
+
+class Hostile(Exception):
+    def _refuse(self, *_):
+        raise RuntimeError("do not ask")
+
+    __eq__ = __bool__ = __repr__ = __str__ = _refuse
+
+
+class AnswersAnything(Exception):
+    def __getattr__(self, name):
+        return self
+
+
+class AnswersNothing(Exception):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+UNUSUAL_ERRORS = [Problems, Frozen, Hostile, AnswersAnything, AnswersNothing]
 
 
 def run_virtual(async_fn, *args):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+from functools import partial
 
 import pytest
 import trio
@@ -19,8 +20,8 @@ from trio_abandon import (
     hedge,
 )
 
-from ..helpers import logged, succeed
-from .attempts import Script, run_virtual
+from ..helpers import Problems, logged, succeed
+from .attempts import UNUSUAL_ERRORS, Script, run_virtual
 
 
 async def through_hedger(*async_fns, delay, **options):
@@ -253,6 +254,43 @@ async def test_a_sync_function_is_a_plain_type_error_when_its_turn_comes(
     with pytest.raises(TypeError, match="must be an async function"):
         await run(*[script(9)] * position, lambda: 1, script(0), delay=1)
     assert script.now == position
+
+
+@pytest.mark.parametrize("position", [0, 1, 2])
+@pytest.mark.parametrize("kind", [LookupError, TypeError, StopIteration, Problems])
+async def test_a_function_that_raises_at_the_call_is_a_failed_attempt(
+    run, autojump_clock, caplog, position, kind
+):
+    script, error = Script(), kind()
+
+    def no_replica():
+        raise error
+
+    fns = [script(9, "a"), script(9, "b")]
+    fns.insert(position, no_replica)
+    assert await run(*fns, delay=1) == "a"
+    assert script.starts == [0, 1]
+    [(level, seen)] = logged(caplog)
+    assert level == "INFO"
+    assert seen is error or seen.__cause__ is error  # a coroutine wraps StopIteration
+
+
+async def test_an_error_at_the_call_that_is_not_tolerated_fails_it(run, autojump_clock):
+    script = Script()
+    with pytest.RaisesGroup(ZeroDivisionError):
+        await run(script(9), lambda: 1 / 0, script(0), delay=1, tolerate=OSError)
+    assert (script.starts, script.now) == ([0], 1)
+
+
+@pytest.mark.parametrize("kind", UNUSUAL_ERRORS)
+async def test_unusual_errors_and_values(run, autojump_clock, kind):
+    script, error, value = Script(), kind(), kind()
+    fns = script(1, error), script(1, error), partial(succeed, value)
+    assert await run(*fns, delay=9) is value
+    assert script.now == 2
+    with pytest.raises(ScopeFailed) as caught:
+        await run(fns[0], delay=9)
+    assert caught.value.exceptions[0] is error
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.booleans()), min_size=1, max_size=6))

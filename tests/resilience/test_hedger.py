@@ -153,6 +153,12 @@ async def test_on_hedge_and_the_counters(autojump_clock):
     assert counts(hedger) == {"calls": 1, "hedges": 1, "failovers": 2, "wins": 1}
 
 
+async def test_a_generator_behind_on_hedge_is_logged(autojump_clock, caplog):
+    script, hedger = Script(), Hedger(delay=1, on_hedge=lambda *args: (_ for _ in args))
+    assert await hedger.run(script(9), script(1, "b")) == "b"
+    assert "generator function" in caplog.text
+
+
 async def test_an_error_in_on_hedge_is_logged(autojump_clock, caplog):
     script, hedger = Script(), Hedger(delay=1, on_hedge=lambda *_: 1 / 0)
     assert await hedger.run(script(9), script(1, "b")) == "b"
@@ -334,6 +340,7 @@ async def test_an_outage_stays_inside_the_budget(autojump_clock, outage):
         (ValueError, {"delay": 2, "max_delay": 1}),
         (TypeError, {"max_delay": None}),
         (TypeError, {"on_hedge": succeed}),
+        (TypeError, {"on_hedge": lambda *_: (yield)}),
     ],
 )
 def test_bad_arguments(error, options):

@@ -22,6 +22,22 @@ async def test_a_pause_stops_hedges_and_failovers_for_that_long(autojump_clock):
     assert hedger.statistics().denied == 2
 
 
+@pytest.mark.parametrize("seconds", [0.3, 5, 7.1])
+async def test_a_waiting_call_hedges_when_the_pause_ends(autojump_clock, seconds):
+    await trio.sleep(1000.1)  # so that the sums round
+    script, hedger = Script(), Hedger(delay=0.1)
+    hedger.pause(seconds)
+    assert await hedger.run(script(99), script(0, "b")) == "b"
+    assert script.starts == [0, pytest.approx(seconds)]
+    assert hedger.statistics().denied == 1
+
+
+async def test_a_pause_spends_no_budget(autojump_clock):
+    script, hedger = Script(), Hedger(delay=1, budget=0, burst=1)
+    hedger.pause(5)
+    assert await hedger.run(script(99), script(0, "b")) == "b"
+
+
 async def test_a_shorter_pause_never_cuts_a_longer_one_short(autojump_clock):
     script, hedger = Script(), Hedger(delay=1)
     for seconds in (2, 10, 0, 3):

@@ -3,7 +3,6 @@
 import gc
 import weakref
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -11,7 +10,8 @@ import trio
 
 from trio_abandon import CancelToken, Hedger, ScopeFailed
 
-from ..helpers import Problems, fail, logged, succeed
+from ..helpers import fail, logged, succeed
+from .attempts import UNUSUAL_ERRORS
 from .streams import FORMS, Source, read_all
 
 
@@ -252,19 +252,7 @@ async def test_ctrl_c_can_land_in_the_users_code(autojump_clock):
     assert protected == [False] * 5
 
 
-@dataclass(frozen=True)
-class Frozen(Exception):
-    pass
-
-
-class Hostile(Exception):
-    def _refuse(self, *_):
-        raise RuntimeError("do not ask")
-
-    __eq__ = __bool__ = __repr__ = __str__ = _refuse
-
-
-@pytest.mark.parametrize("kind", [Problems, Frozen, Hostile])
+@pytest.mark.parametrize("kind", UNUSUAL_ERRORS)
 async def test_unusual_errors_and_items(kind, autojump_clock):
     error, item = kind(), kind()
 

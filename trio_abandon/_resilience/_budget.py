@@ -17,14 +17,15 @@ class Budget:
         self._credit += self._per_call
 
     def end_call(self) -> None:
-        # Good times must not pay for a storm later, so savings are capped. What the
-        # running calls earned is exempt, or a batch of any size would get only `burst`.
+        # Savings are capped, or a long quiet spell would pay for doubling the load in
+        # an outage. What the running calls earned is exempt, or a batch of any size
+        # would get only `burst`.
         self.running -= 1
         cap = self._most_saved + self._per_call * self.running
         self._credit = min(self._credit, cap)
 
-    def can_spend(self) -> bool:
-        return self._credit >= 1
-
-    def spend(self) -> None:
+    def try_spend(self) -> bool:
+        if self._credit < 1:
+            return False
         self._credit -= 1
+        return True

@@ -31,8 +31,8 @@ async def hedge(
 
     The next starts `delay` seconds after the last, or at once when one fails. A
     function is not called before its turn, and none is once the call has been
-    cancelled. The losers are cancelled and waited for. The options and errors are
-    those of `race`.
+    cancelled. One that raises when it is called is a failed attempt. The losers are
+    cancelled and waited for. The options and errors are those of `race`.
 
     Nothing limits the extra load, so a slow server gets every attempt of every
     call. `Hedger` has a budget.

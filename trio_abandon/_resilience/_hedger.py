@@ -2,57 +2,29 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
 from typing import TypeVar, cast, final
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._cancel._token import CancelToken
-from .._scope._guard import Accept
+from .._scope._accept import Accept
 from .._scope._open_scope import open_scope
 from .._scope._tolerance import Tolerate
 from .._scope.shortcuts._race import race_rules
-from .._util._checks import call_sync, check_finite, check_number, check_sync_fn
-from .._util._log import logger
-from ._budget import Budget
-from ._estimate import DelayEstimate
+from .._util._checks import call_hook, check_finite, check_hook, check_number
+from .._util._log import log_error
+from ._hedger_state import HedgerState
+from ._hedger_state import HedgerStatistics as HedgerStatistics
 from ._pacer import Pacer
-from ._pause import Pause
 from ._stream import StreamBlock
 from ._stream_source import OpenFn
 
 T = TypeVar("T")
-
-# A delay that spends the whole budget on average runs dry just as a straggler comes.
-_AIM = 0.8
-
-# Samples arrive in finish order, so a batch larger than the window would leave only
-# its slowest calls there. For each this many running calls, fewer are timed.
-_CROWD = 250
-
-
-@dataclass(frozen=True)
-class HedgerStatistics:
-    """What a `Hedger` has done so far."""
-
-    #: Calls that started their first attempt.
-    calls: int
-    #: Those that have not ended.
-    running: int
-    #: Extra attempts started because the delay passed.
-    hedges: int
-    #: Extra attempts started because one failed.
-    failovers: int
-    #: Calls in which an extra attempt was the first to succeed.
-    wins: int
-    #: Calls that were refused an extra attempt at least once.
-    denied: int
-    #: The delay that the next call will use.
-    delay: float
 
 
 @final
@@ -60,7 +32,7 @@ class Hedger:
     """Hedges the calls to one dependency, within a budget.
 
     Extra attempts, failovers included, never exceed ``budget * calls + burst``.
-    A hedger may serve one Trio run after another, but not two threads at once.
+    A hedger may serve several Trio runs, one after another or on several threads.
 
     Args:
         budget: The extra attempts that each call earns: 0.05 is 5% more load.
@@ -101,46 +73,31 @@ class Hedger:
                 )
             min_delay = max_delay = delay
         if on_hedge is not None:
-            check_sync_fn("on_hedge", on_hedge)
-        self._budget = Budget(budget, burst)
-        self._estimate = DelayEstimate(_AIM * budget)
-        self._min_delay = min_delay
-        self._max_delay = max_delay
+            check_hook("on_hedge", on_hedge)
+        self._state = HedgerState(budget, burst, min_delay, max_delay)
         self._on_hedge = on_hedge
-        self._pause = Pause.lasting(0)
-        self._calls = self._hedges = self._failovers = self._wins = self._denied = 0
 
     def __repr__(self) -> str:
-        return f"<Hedger at {id(self):#x}, delay {self._delay():.3g} s>"
+        return f"<Hedger at {id(self):#x}, delay {self._state.delay():.3g} s>"
 
-    def _delay(self) -> float:
-        return min(max(self._estimate.seconds, self._min_delay), self._max_delay)
-
+    @enable_ki_protection
     def statistics(self) -> HedgerStatistics:
         """Report what the hedger has done.
 
         The fields are ``calls``, ``running``, ``hedges``, ``failovers``, ``wins``,
         ``denied`` and the current ``delay``.
         """
-        return HedgerStatistics(
-            self._calls,
-            self._budget.running,
-            self._hedges,
-            self._failovers,
-            self._wins,
-            self._denied,
-            self._delay(),
-        )
+        return self._state.statistics()
 
+    @enable_ki_protection
     def pause(self, seconds: float) -> None:
         """Start no extra attempt, not even a failover, for `seconds`.
 
         First attempts go on, and so do those that are running. A shorter pause never
-        cuts a longer one short.
+        cuts a longer one short. Any thread may call this.
         """
         check_number("seconds", seconds)
-        if seconds > self._pause.remaining():
-            self._pause = Pause.lasting(seconds)
+        self._state.pause(seconds)
 
     @enable_ki_protection
     async def run(
@@ -158,16 +115,13 @@ class Hedger:
         spent, running attempts go on, and if none is left `ScopeFailed` is raised at
         once. A cancelled call starts nothing more, and spends only what it started.
         """
-        call = _Call(self, *race_rules(async_fns, accept, tolerate))
+        accept, tolerate = race_rules(async_fns, accept, tolerate)
+        call = _HedgedCall(self._state, self._on_hedge, accept, tolerate)
         try:
             async with open_scope(
                 call, timeout=timeout, token=token, discard=discard
             ) as scope:
-                try:
-                    await call.run(scope, async_fns)
-                except BaseException:
-                    call.stop_timing()  # now, and not after the losers' cleanup
-                    raise
+                await call.run(scope, async_fns)
         finally:
             call.close()
         return cast("T", scope.result())
@@ -206,67 +160,55 @@ class Hedger:
         return StreamBlock(self.run, open_fns, ready, tolerate, timeout, token)
 
 
-class _Call(Pacer):
-    """Keeps the hedger's books for one call."""
+class _HedgedCall(Pacer):
+    """Paces one call within its hedger's budget, and tells the hedger how it went."""
 
-    _counted = False
-    _denied = False
+    _began = _denied = _hedged = _succeeded = False
     _timed_since: float | None = None
 
     def __init__(
-        self, hedger: Hedger, accept: Accept | None, tolerate: Tolerate
+        self,
+        state: HedgerState,
+        on_hedge: Callable[[int, Exception | None], object] | None,
+        accept: Accept | None,
+        tolerate: Tolerate,
     ) -> None:
-        super().__init__(hedger._delay(), accept, tolerate)
-        self._hedger = hedger
+        super().__init__(state.delay(), accept, tolerate)
+        self._state = state
+        self._on_hedge = on_hedge
 
-    def may_start(self) -> bool:
-        if self._hedger._budget.can_spend() and not self._hedger._pause.remaining():
-            return True
-        if not self._denied:
-            self._denied = True
-            self._hedger._denied += 1
-        return False
+    def claim_extra(self) -> bool:
+        claimed = self._state.claim_extra(self._denied)
+        self._denied |= not claimed
+        return claimed
+
+    def paused_for(self) -> float:
+        return self._state.paused_for()
 
     def started(self, index: int, cause: Exception | None) -> None:
-        hedger = self._hedger
         if index == 0:
-            self._counted = True
-            hedger._calls += 1
-            hedger._budget.begin_call()
-            if hedger._calls % (1 + hedger._budget.running // _CROWD) == 0:
+            self._began = True
+            if self._state.begin_call():
                 self._timed_since = trio.current_time()
             return
-        hedger._budget.spend()
-        if cause is None:
-            hedger._hedges += 1
-        else:
-            hedger._failovers += 1
-        if hedger._on_hedge is not None:
+        self._hedged |= cause is None
+        self._state.count_extra(is_failover=cause is not None)
+        if self._on_hedge is not None:
             try:
-                call_sync("on_hedge", hedger._on_hedge, index, cause)
-            except Exception:
-                logger.exception("on_hedge failed")
+                call_hook("on_hedge", self._on_hedge, index, cause)
+            except Exception as error:
+                log_error(logging.ERROR, error, "on_hedge failed")
 
     def ended(self, index: int, error: Exception | None) -> None:
-        if index == 0 or error is None:
-            self.stop_timing(answered=index == 0 and error is None)
-        if index and error is None:
-            self._hedger._wins += 1
-
-    def stop_timing(self, answered: bool = False) -> None:
-        """Learn from the first attempt, the only one that every call makes.
-
-        One that failed or was cancelled shows only that an answer would have taken
-        longer. Past the delay, that is what counts: leaving it out would let the
-        estimate drift low. Short of the delay, it says nothing.
-        """
-        if self._timed_since is not None:
-            elapsed = trio.current_time() - self._timed_since
-            if answered or self._timed_since + self.delay <= trio.current_time():
-                self._hedger._estimate.add(elapsed)
-            self._timed_since = None
+        # Only the first attempt is timed, as it is the only one that every call makes.
+        if error is None:
+            self._succeeded = True
+            since = self._timed_since
+            ran = None if since is None else trio.current_time() - since
+            self._state.count_success(index, ran)
+        elif index == 0:
+            self._timed_since = None  # a failure does not show how long answers take
 
     def close(self) -> None:
-        if self._counted:
-            self._hedger._budget.end_call()
-            self.stop_timing()
+        if self._began:
+            self._state.end_call(self.delay, self._hedged, self._succeeded)

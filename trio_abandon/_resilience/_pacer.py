@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,12 +11,12 @@ from typing import Any
 import trio
 from trio.lowlevel import ParkingLot, checkpoint_if_cancelled, enable_ki_protection
 
-from .._scope._guard import Accept, check_accepted
+from .._scope._accept import Accept, check_accepted
 from .._scope._joiners import AnySuccessful
 from .._scope._scope import Scope
 from .._scope._subtask import Subtask
 from .._scope._tolerance import Tolerate
-from .._scope.shortcuts._fork_all import fork_all
+from .._scope.shortcuts._fork_all import call_or_fail
 
 
 class NoMoreAttempts(Exception):
@@ -26,21 +27,25 @@ class NoMoreAttempts(Exception):
 
 
 class Pacer(AnySuccessful):
-    """Serves one call. A subclass rations and watches it through the three hooks."""
+    """Serves one call. A subclass limits and counts its attempts through four hooks."""
 
     def __init__(self, delay: float, accept: Accept | None, tolerate: Tolerate) -> None:
         super().__init__(tolerate)
         self.delay = delay
         self._accept = accept
-        self._attempts: list[Subtask[Any]] = []
+        self._indexes: dict[Subtask[Any], int] = {}
         self._ended: set[int] = set()
-        self._unreplaced: list[Exception] = []  # each is owed one more attempt
-        self._doomed = False  # an error outside `tolerate` is on its way to the scope
-        self._lot = ParkingLot()
+        self._to_replace: deque[Exception] = deque()  # each is owed one more attempt
+        self._start_no_more = False
+        self._wakeup = ParkingLot()
 
-    def may_start(self) -> bool:
-        """Whether an extra attempt is allowed now."""
+    def claim_extra(self) -> bool:
+        """Take the right to start one extra attempt now, if there is one."""
         return True
+
+    def paused_for(self) -> float:
+        """The seconds for which `claim_extra` is sure to refuse."""
+        return 0
 
     def started(self, index: int, cause: Exception | None) -> None:
         """An attempt was forked: on time, or in place of the failure `cause`."""
@@ -49,32 +54,37 @@ class Pacer(AnySuccessful):
         """An attempt succeeded or failed before the scope stopped."""
 
     def on_fork(self, subtask: Subtask[Any]) -> bool:
-        self._attempts.append(subtask)
+        self._indexes[subtask] = len(self._indexes)
         return super().on_fork(subtask)
 
     def on_complete(self, subtask: Subtask[Any]) -> bool:
-        self._end(self._attempts.index(subtask), subtask.exception())
+        self._end(self._indexes[subtask], subtask.exception())
         return super().on_complete(subtask)
 
-    def _judge(self, accept: Accept, index: int, value: object) -> bool:
+    def _check_value(self, accept: Accept, index: int, value: object) -> bool:
         try:
             check_accepted(accept, value)
         except Exception as error:
-            # The scope reports this only after `discard`, which may take seconds.
-            self._doomed |= not self._tolerates(error)
+            # The scope reports this failure only after `discard`, which may take
+            # seconds. The next attempt must not wait for that, nor start in that time
+            # if the error is going to fail the call.
+            self._start_no_more |= not self._tolerates(error)
             self._end(index, error)
             raise
         return True
 
     @enable_ki_protection
     def _end(self, index: int, error: Exception | None) -> None:
-        if index not in self._ended:
-            self._ended.add(index)
-            self.ended(index, error)
-            if error is not None:
-                self._doomed |= issubclass(type(error), NoMoreAttempts)
-                self._unreplaced.append(error)
-                self._lot.unpark()
+        if index in self._ended:
+            return
+        self._ended.add(index)
+        self.ended(index, error)
+        if error is None or issubclass(type(error), NoMoreAttempts):
+            self._start_no_more = True
+        else:
+            self._to_replace.append(error)
+        # A winner's scope would cancel `run` anyway, but waking it costs no exception.
+        self._wakeup.unpark()
 
     async def run(
         self, scope: Scope[Any], async_fns: Sequence[Callable[[], object]]
@@ -86,29 +96,42 @@ class Pacer(AnySuccessful):
                 return
             accept = self._accept
             if accept is not None:
-                accept = partial(self._judge, accept, index)
-            fork_all(scope, (async_fn,), accept, index)
-            if len(self._attempts) == index:
+                accept = partial(self._check_value, accept, index)
+            if scope._is_open() and (
+                call := call_or_fail(scope, "each of async_fns", async_fn, (), 0)
+            ):
+                scope._start(Subtask(f"{call[1][:-3]}[{index}]"), call[0], None, accept)
+            if len(self._indexes) == index:
                 return  # the scope has stopped
-            self.started(index, self._unreplaced.pop(0) if self._unreplaced else None)
+            cause = self._to_replace.popleft() if self._to_replace else None
+            self.started(index, cause)
 
     async def _wait_turn(self, scope: Scope[Any]) -> bool:
         """Wait for the delay or a failure. False if nothing more is to start."""
         since = trio.current_time()
-        wait = self.delay
+        deadline = since + self.delay
         failures_refused = 0
         while True:
-            if len(self._unreplaced) == failures_refused:
-                with trio.move_on_at(since + wait):
-                    await self._lot.park()
-            # What woke us may be a tick old, and the caller gone since.
+            if len(self._to_replace) == failures_refused:
+                with trio.CancelScope(deadline=deadline):
+                    await self._wakeup.park()
+            if self._start_no_more:
+                return False
+            # The caller may have been cancelled between the wake-up and this step.
             await checkpoint_if_cancelled()
-            if self._doomed or not scope._is_open():
+            if not scope._is_open():
                 return False
-            if self.may_start():
+            if self.claim_extra():
                 return True
-            if len(self._ended) == len(self._attempts):
+            if len(self._ended) == len(self._indexes):
                 return False
-            # Other calls refill the budget. Ask again once this one is twice as late.
-            failures_refused = len(self._unreplaced)
-            wait = 2 * (trio.current_time() - since) or self.delay or math.inf
+            failures_refused = len(self._to_replace)
+            deadline = self._when_to_ask_again(since)
+
+    def _when_to_ask_again(self, since: float) -> float:
+        now = trio.current_time()
+        if pause := self.paused_for():
+            # Rounding can leave too little of a pause to move a virtual clock.
+            return max(now + pause, math.nextafter(now, math.inf))
+        # Other calls refill the budget, so ask once this one is twice as late.
+        return now + (now - since or self.delay or math.inf)
