@@ -11,6 +11,7 @@ import trio
 import trio.testing
 
 from trio_abandon import Hedger
+from trio_abandon._http._pool_guard import pool_size
 
 from ..helpers import PATIENCE
 from .http_server import serve
@@ -292,6 +293,71 @@ async def test_an_error_in_the_callers_trace_leaks_no_socket(
     async with serve(hello, server_tls) as server, connect(server, 1) as client:
         with pytest.raises(KeyError):
             await client.get("/", extensions={"trace": trace})
+
+
+def test_the_size_of_httpcores_pool_can_be_read(httpx, client_tls):
+    limits = httpx.Limits(max_connections=7)
+    inner = httpx.AsyncHTTPTransport(verify=client_tls, limits=limits)
+    assert pool_size(inner) == 7, "`_pool._max_connections` has moved: see pool_size"
+    assert pool_size(httpx.AsyncBaseTransport()) == 1
+
+
+class Watchers(trio.abc.Instrument):
+    count = 0
+
+    def task_spawned(self, task):
+        self.count += task.name == "HedgedTransport"
+
+
+async def watchers_of(client, requests):
+    trio.lowlevel.add_instrument(watchers := Watchers())
+    async with trio.open_nursery() as nursery:
+        for _ in range(requests):
+            nursery.start_soon(client.post, "/")
+    trio.lowlevel.remove_instrument(watchers)
+    return watchers.count
+
+
+async def test_only_a_request_at_risk_gets_a_watcher(connect, route):
+    async def handler(exchange):
+        if exchange.path != "/drop":
+            await hello(exchange)
+
+    async with serve(handler, **route) as server, connect(server, 3) as client:
+        with pytest.raises(client.library.RemoteProtocolError):
+            await client.post("/drop")
+        async with contextlib.AsyncExitStack() as stack:
+            for _ in range(3):
+                response = await stack.enter_async_context(client.stream("GET", "/"))
+                stack.push_async_callback(response.aread)
+        assert await watchers_of(client, 3) == (3 if route["tunnel"] else 0)
+        # Any of the four may be the one that has to wait.
+        assert await watchers_of(client, 4) == 4
+
+
+async def test_a_request_that_lost_its_idle_connection_is_cancelled_in_the_queue(
+    connect,
+):
+    """httpcore 1.0 promises one idle connection to all who come in the same tick."""
+
+    async def handler(exchange):
+        await (hello if exchange.path == "/hello" else endless)(exchange)
+
+    async def hold(scope):
+        with scope:
+            await client.post("/")
+
+    async with serve(handler) as server:
+        for lead in [*range(-4, 5)] * 4:
+            async with connect(server, 1) as client, trio.open_nursery() as nursery:
+                await client.get("/hello")
+                scopes = [trio.CancelScope(), trio.CancelScope()]
+                for scope in scopes:
+                    nursery.start_soon(hold, scope)
+                await ticks(15)
+                scopes[lead > 0].cancel()
+                await ticks(abs(lead))
+                scopes[lead <= 0].cancel()
 
 
 @pytest.mark.slow
