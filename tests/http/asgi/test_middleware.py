@@ -1,0 +1,298 @@
+"""Arguments, the deadline header, tokens and errors."""
+
+import asyncio
+import gc
+import math
+import weakref
+from dataclasses import dataclass
+
+import pytest
+import trio
+from trio.lowlevel import checkpoint, current_statistics, currently_ki_protected
+from trio.testing import assert_checkpoints, wait_all_tasks_blocked
+
+from trio_abandon import CancelToken, dump, gather
+from trio_abandon.asgi import CancelMiddleware, current_token
+
+from ...helpers import Problems, run_script
+from .exchange import DISCONNECT, Exchange, body, respond, start, stuck, upload
+
+HEADER = {"timeout_header": "X-Timeout-Ms"}
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"app": None}, TypeError),
+        ({"token": "stop"}, TypeError),
+        ({"grace": -1}, ValueError),
+        ({"timeout": math.nan}, ValueError),
+        ({"timeout": "5"}, TypeError),
+        ({"timeout_header": b"x"}, TypeError),
+        ({"timeout_header": ""}, ValueError),
+        ({"timeout_header": "X-Timeout: "}, ValueError),
+        ({"timeout_header": "é"}, ValueError),
+    ],
+)
+def test_bad_argument_is_named(options, error):
+    with pytest.raises(error, match=f"^{next(iter(options))} must"):
+        CancelMiddleware(**{"app": respond, **options})
+
+
+def test_it_says_that_it_needs_trio():
+    with pytest.raises(RuntimeError, match="CancelMiddleware needs Trio"):
+        asyncio.run(Exchange().run(respond))
+
+
+def test_it_imports_no_client_server_or_framework():
+    done = run_script("""
+        import sys, trio_abandon.asgi
+        print({"httpx", "httpx2", "hypercorn", "h2", "starlette"} & set(sys.modules))
+    """)
+    assert (done.stdout, done.stderr) == ("set()\n", "")
+
+
+async def test_there_is_no_token_outside_a_request():
+    await Exchange().run(respond)
+    with pytest.raises(RuntimeError, match="only in an HTTP request"):
+        current_token()
+
+
+@pytest.mark.parametrize(
+    ("values", "timeout", "seconds"),
+    [
+        ([b"1500"], 30, 1.5),
+        ([b"0"], 30, 0),
+        ([b"99000"], 30, 30),
+        ([b"99000"], None, 99),
+        ([b"1", b"1"], 30, 30),
+        *(
+            ([value], 30, 30)
+            for value in [
+                *(b"", b"nan", b"inf", b"-1", b"+1", b"1.5", b"1e3", b"1_0", b"1,1"),
+                *(b"\xb2", "\u0661".encode(), b"9" * 5000, b"0" * 5000 + b"1"),
+            ]
+        ),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+async def test_header_can_only_shorten(values, timeout, seconds, autojump_clock):
+    exchange = Exchange(headers=[(b"X-timeout-ms", value) for value in values])
+    await exchange.run(stuck, timeout=timeout, **HEADER)
+    assert (exchange.reason, exchange.times) == ("deadline", [seconds] * 2)
+    headers = [
+        (b"content-type", b"text/plain; charset=utf-8"),
+        (b"content-length", b"16"),
+    ]
+    assert exchange.sent == [
+        start(504, headers=headers),
+        {"type": "http.response.body", "body": b"Gateway Timeout\n"},
+    ]
+
+
+async def test_subtask_finds_the_deadline_in_the_token_at_once(autojump_clock):
+    reasons = []
+
+    async def subtask():
+        token = current_token()
+        try:
+            await trio.sleep_forever()
+        finally:
+            reasons.append(token.reason)
+
+    for _ in range(30):  # Trio runs the tasks that wake together in a random order
+        await Exchange().run(lambda *_: gather(subtask), timeout=1)
+    assert reasons == ["deadline"] * 30
+
+
+@pytest.mark.parametrize("then", ["responds", "returns", "waits"])
+async def test_deadline_that_passes_while_the_app_blocks_the_loop(mock_clock, then):
+    async def app(receive, send):
+        mock_clock.jump(2)
+        if then == "returns":
+            with trio.CancelScope(shield=True):
+                await checkpoint()
+        else:
+            await (respond if then == "responds" else stuck)(receive, send)
+
+    exchange = await Exchange().run(app, timeout=1)
+    assert (exchange.statuses(), exchange.token.reason) == ([504], "deadline")
+
+
+async def test_answer_is_on_time_while_the_app_unwinds_slowly(autojump_clock):
+    async def app(receive, send):
+        with trio.CancelScope(shield=True):
+            await trio.sleep(10)
+            await respond(receive, send)
+
+    exchange = await Exchange().run(app, timeout=1)
+    assert (exchange.statuses(), exchange.times) == ([504], [1, 1])
+    assert trio.current_time() == 10
+
+
+async def test_grace_counts_from_the_cancel_and_new_requests_get_none(
+    autojump_clock, nursery
+):
+    shutdown, reason = CancelToken(), ["any", "object"]
+    slow, quick, new = Exchange(), Exchange(), Exchange()
+
+    async def quick_app(receive, send):
+        await trio.sleep(4)
+        assert not current_token().cancelled
+        await respond(receive, send)
+
+    nursery.start_soon(lambda: slow.run(stuck, token=shutdown, grace=3))
+    nursery.start_soon(lambda: quick.run(quick_app, token=shutdown, grace=3))
+    await trio.sleep(2)
+    shutdown.cancel(reason)
+    await new.run(None, token=shutdown, grace=3)
+    await trio.sleep(10)
+    assert [(each.statuses(), each.times[0]) for each in (new, quick, slow)] == [
+        ([503], 2),
+        ([200], 4),
+        ([503], 5),
+    ]
+    assert (slow.token.reason, slow.token.origin) == (reason, shutdown.origin)
+    assert slow.reason == str(reason)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+async def test_handler_can_cancel_its_own_request(autojump_clock, waits):
+    async def app(receive, send):
+        if waits:
+            await trio.sleep(1)
+        current_token().cancel("deadline")  # only our own deadline is a 504
+        await respond(receive, send)
+
+    exchange = await Exchange().run(app)
+    assert (exchange.statuses(), exchange.reason) == ([503], "deadline")
+
+
+async def test_token_cancelled_from_a_thread_cancels_the_handler():
+    async def app(receive, send):
+        await trio.to_thread.run_sync(current_token().cancel, "quota")
+        await trio.sleep_forever()
+
+    exchange = await Exchange().run(app)
+    assert (exchange.statuses(), exchange.reason) == ([503], "quota")
+
+
+async def test_loop_that_never_blocks_still_hears_of_a_disconnect():
+    async def app(receive, send):
+        for _ in range(100):
+            await checkpoint()
+
+    exchange = await Exchange(upload(), DISCONNECT).run(app)
+    assert (exchange.reason, exchange.sent) == ("client-disconnected", [])
+
+
+async def test_cancellation_from_outside_goes_on_and_reaches_the_token(autojump_clock):
+    exchange = Exchange()
+    with trio.move_on_after(1) as outer:
+        await exchange.run(stuck, timeout=5)
+    assert outer.cancelled_caught
+    assert (exchange.token.reason, exchange.sent) == ("deadline", [])
+
+
+@dataclass(frozen=True)
+class Frozen(Exception):
+    pass
+
+
+@pytest.mark.parametrize("when", ["at once", "later", "in cleanup"])
+@pytest.mark.parametrize(
+    "make", [KeyError, Problems, Frozen, lambda: ExceptionGroup("", [KeyError()])]
+)
+async def test_error_of_the_app_comes_out_as_it_is(autojump_clock, when, make):
+    error, exchange = make(), Exchange()
+
+    async def app(receive, send):
+        try:
+            if when != "at once":
+                await trio.sleep(1 if when == "later" else 10)
+        finally:
+            raise error
+
+    with pytest.raises(type(error)) as caught:
+        await exchange.run(app, timeout=5)
+    # Any cancel scope that was cancelled copies a group, to take its `Cancelled` out.
+    assert getattr(caught.value, "exceptions", caught.value) == getattr(
+        error, "exceptions", error
+    )
+    assert exchange.statuses() == ([504] if when == "in cleanup" else [])
+
+
+async def test_only_the_requests_own_token_cancelled_is_absorbed(autojump_clock):
+    other = CancelToken()
+    other.cancel("other")
+
+    async def app(receive, send):
+        try:
+            await trio.sleep_forever()
+        finally:
+            (token or current_token()).raise_if_cancelled()
+
+    token = None
+    assert (await Exchange().run(app, timeout=1)).statuses() == [504]
+    token = other
+    with pytest.raises(Exception, match="other"):
+        await Exchange().run(app, timeout=1)
+
+
+async def test_request_that_never_waits_starts_no_task():
+    before = current_statistics().tasks_living
+
+    async def app(receive, send):
+        await receive()
+        await respond(receive, send)
+        assert current_statistics().tasks_living == before, (
+            "Trio's checkpoints no longer yield one object: see WaitDetector"
+        )
+        assert not currently_ki_protected()
+
+    with assert_checkpoints():
+        await Exchange(upload()).run(app, timeout=30, token=CancelToken())
+
+
+async def test_dump_sees_the_handlers_line(nursery):
+    nursery.start_soon(Exchange().run, stuck)
+    await wait_all_tasks_blocked()
+    assert "in stuck: await trio.sleep_forever()" in str(dump()), (
+        "Trio no longer walks a stack by cr_frame and cr_await: see WaitDetector"
+    )
+
+
+@pytest.mark.parametrize("waits", [False, True])
+async def test_nothing_stays_behind_on_a_long_lived_token(autojump_clock, waits):
+    shutdown, tokens = CancelToken(), []
+    before = current_statistics().tasks_living
+
+    async def app(scope, receive, send):
+        tokens.append(weakref.ref(current_token()))
+        if waits:
+            await trio.sleep(1)
+        await send(start())
+        await send(body())
+
+    middleware = CancelMiddleware(app, token=shutdown, grace=1, timeout=9)
+    for exchange in [Exchange(upload()) for _ in range(20)]:
+        await middleware(exchange.scope, exchange.receive, exchange.send)
+        assert current_statistics().tasks_living == before
+    gc.collect()
+    assert [token() for token in tokens] == [None] * 20
+
+
+def test_request_in_a_system_task_ends_with_the_run():
+    exchange = Exchange()
+
+    async def app(receive, send):
+        with trio.CancelScope(shield=True):
+            for _ in range(10):  # the run ends meanwhile, and starts no more tasks
+                await checkpoint()
+        await trio.sleep_forever()
+
+    async def main():
+        trio.lowlevel.spawn_system_task(exchange.run, app)
+
+    trio.run(main)
+    assert exchange.token.cancelled

@@ -1,0 +1,1 @@
+"""The ASGI middleware. It imports no server, client or framework."""

@@ -1,0 +1,67 @@
+"""Two things that ASGI cannot ask of Hypercorn 0.18, done through its internals.
+
+Both need the server's own ``send``, a method of its object for the request. Given
+any other, or a Hypercorn that has changed, they do nothing and return false.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ._types import Send
+
+_CANCEL = 8  # HTTP/2's error code
+
+
+def _stream_of(send: Send) -> Any:
+    stream = getattr(send, "__self__", None)
+    ours = type(stream).__module__ == "hypercorn.protocol.http_stream"
+    return stream if ours else None
+
+
+class _EndedStream:
+    async def handle(self, event: object) -> None:
+        pass
+
+
+class _Streams(dict[int, object]):
+    def __missing__(self, stream_id: int) -> _EndedStream:
+        return _EndedStream()
+
+
+def ignore_late_uploads(send: Send) -> bool:
+    """Have this HTTP/2 connection drop body that arrives after its response.
+
+    Hypercorn looks up the stream that it has just forgotten, and the `KeyError` ends
+    the whole server. A 504 in the middle of an upload would be enough.
+    """
+    try:
+        protocol = _stream_of(send).send.__self__
+        if type(protocol.streams) is dict:
+            protocol.streams = _Streams(protocol.streams)
+    except AttributeError:
+        return False
+    return type(protocol.streams) is _Streams
+
+
+async def break_off(send: Send, http2: bool) -> bool:
+    """Close the connection, or reset the HTTP/2 stream, of a response that has begun.
+
+    Hypercorn closes only once the app has returned, and never resets: an HTTP/2
+    client would wait for the rest for as long as its connection stays busy.
+    """
+    stream = _stream_of(send)
+    try:
+        if stream.state.name == "REQUEST":
+            return False  # it refused the app's headers, and will answer 500 itself
+        if http2:
+            protocol = stream.send.__self__
+            state = protocol.connection.streams.get(stream.stream_id)
+            if state is not None and not state.closed and not protocol.closed:
+                protocol.connection.reset_stream(stream.stream_id, _CANCEL)
+                await protocol._window_updated(stream.stream_id)  # frees its buffer
+                await protocol._flush()
+    except Exception:  # it has changed, or h2 says that the connection is closing
+        return False
+    await send(None)  # what Hypercorn does itself when an app returns
+    return True
