@@ -201,11 +201,13 @@ async def test_cancel_at_each_step_of_a_response_harms_nobody(version):
         token = current_token()
         trio.lowlevel.spawn_system_task(expire)
         await trio.sleep(1e-9)
+        for _ in range(3):
+            await trio.lowlevel.checkpoint()
         await App().begin(send)
         await send(body(b" and rest"))
 
     async with serving(wrap(app)) as port, client(port, version) as http:
-        for steps in [*range(16), 200]:
+        for steps in [*range(20), 200]:
             try:
                 outcomes.add((await http.get(f"/{steps}")).text)
             except httpx.RemoteProtocolError:
