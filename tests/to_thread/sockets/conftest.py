@@ -5,7 +5,7 @@ import sys
 import pytest
 import trustme
 
-from trio_abandon.to_thread._sockets import _audit, _frames, _procfs, _watcher
+from trio_abandon.to_thread._sockets import _audit, _frames, _procfs, _search, _watcher
 
 from ..tools import settle, wait_for
 from .tools import HAS_GIL, Server
@@ -16,13 +16,20 @@ def direct_and_measured(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     # Tracers skip an audit hook unless it asks for them.
     monkeypatch.setattr(_audit._audit, "__cantrace__", True, raising=False)
-    monkeypatch.setattr(_watcher, "QUICK_PERIOD", 0.004)
-    monkeypatch.setattr(_watcher, "MIN_SLOW_PAUSE", 0.002)
-    monkeypatch.setattr(_watcher, "MAX_SLOW_PAUSE", 0.005)
     yield
     settle()
     assert (_audit._owners, _audit.workers) == ({}, {})
     wait_for(lambda: _watcher._watcher is None)
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    """Tests that need the real timing override this."""
+    monkeypatch.setattr(_watcher, "QUICK_PERIOD", 0.004)
+    monkeypatch.setattr(_watcher, "MIN_SLOW_PAUSE", 0.002)
+    monkeypatch.setattr(_watcher, "MAX_SLOW_PAUSE", 0.005)
+    monkeypatch.setattr(_search, "LINGER", 0.01)
+    monkeypatch.setattr(_search, "SEND_STAY", 0.01)
 
 
 @pytest.fixture(params=["both", "kernel", "portable"])

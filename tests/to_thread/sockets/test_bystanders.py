@@ -116,7 +116,7 @@ def test_the_threads_next_job(method, server):
     job = blocked(
         lambda: (watch.begin(), watch.end(), ours.recv(1)), interrupt_sockets=False
     )
-    interruption.visit(_bystanders.Survey(), patient=True)
+    interruption.visit(_bystanders.Survey())
     peer.send(b"!")
     assert job.result(PATIENCE)[2] == b"!"
 

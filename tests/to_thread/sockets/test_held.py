@@ -1,10 +1,12 @@
 """Workers that depend on a socket of their own without being blocked on it."""
 
 import contextlib
+import queue
 import socket
 import threading
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -13,8 +15,16 @@ import requests
 from trio_abandon.to_thread._sockets import _procfs
 
 from ...helpers import PATIENCE, posix_only
-from ..tools import Gate, counts, settle
-from .tools import cancel_in_vain, disconnected, intact, methods, read_request, watched
+from ..tools import Gate, counts, settle, wait_for
+from .tools import (
+    cancel_in_vain,
+    disconnected,
+    intact,
+    is_asleep,
+    methods,
+    read_request,
+    watched,
+)
 
 pytestmark = posix_only
 
@@ -53,13 +63,56 @@ def test_a_thread_of_its_own_does_the_reading(method, server):
         client = Client()
         client.sock = socket.create_connection(server.address)
         client.closed = threading.Event()
-        threading.Thread(target=client.read, daemon=True).start()
+        reader = threading.Thread(target=client.read, daemon=True)
+        reader.start()
         client.closed.wait()
 
     future = watched(work)
     assert (peer := server.accept()).recv(1)
     future.cancel()
     assert disconnected(peer)
+
+
+@methods("both", "portable")
+def test_an_executor_of_its_own_does_the_reading(method, server):
+    def work():
+        with socket.create_connection(server.address) as sock:
+            with ThreadPoolExecutor() as executor:
+                executor.submit(lambda: (sock.send(b"?"), sock.recv(1))).result()
+
+    future = watched(work)
+    assert (peer := server.accept()).recv(1)
+    future.cancel()
+    assert disconnected(peer)
+
+
+@pytest.mark.parametrize("reader_is_older", [False, True])
+def test_a_socket_that_it_handed_to_another_thread(reader_is_older, method, server):
+    handed, got, gate = queue.SimpleQueue(), [], Gate()
+
+    def read():
+        sock = handed.get()
+        got.append(sock.recv(1))
+
+    reader = threading.Thread(target=read)
+
+    def work(known):
+        with socket.create_connection(server.address) as sock:
+            handed.put(sock)
+            gate()
+
+    if reader_is_older:
+        reader.start()
+    future = watched(work, reader if reader_is_older else None)
+    assert gate.entered.wait(PATIENCE)
+    if not reader_is_older:
+        reader.start()
+    wait_for(lambda: is_asleep(reader.native_id))
+    cancel_in_vain(future)
+    server.accept().send(b"!")
+    reader.join()
+    assert got == [b"!"]
+    gate.open()
 
 
 @methods("both", "portable")

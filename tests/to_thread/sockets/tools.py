@@ -1,5 +1,6 @@
 """What the tests of ``interrupt_sockets`` share."""
 
+import math
 import os
 import socket
 import ssl
@@ -10,7 +11,7 @@ import time
 import pytest
 
 from trio_abandon import to_thread
-from trio_abandon.to_thread._sockets import _watch
+from trio_abandon.to_thread._sockets import _search, _watch
 
 from ...helpers import PATIENCE
 from ..tools import wait_for
@@ -118,14 +119,16 @@ def blocked(fn, *args, interrupt_sockets=True, **options):
 
 def cancel_in_vain(future):
     """Cancel, and return when the watcher has tried all that it knows, repeatedly."""
-    visits, real = [], _watch._Interruption.visit
+    visits, real, late = [], _watch._Interruption.visit, math.inf
 
-    def visit(self, survey, *, patient):
-        real(self, survey, patient=patient)
-        visits.append(patient)
+    def visit(self, survey):
+        start = time.monotonic()
+        real(self, survey)
+        visits.append(start > late)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_watch._Interruption, "visit", visit)
         assert future.cancel()
+        late = time.monotonic() + _search.LINGER + _search.SEND_STAY
         wait_for(lambda: sum(visits) >= 3 or not to_thread.statistics().abandoned)
     assert to_thread.statistics().abandoned, "the worker was freed"

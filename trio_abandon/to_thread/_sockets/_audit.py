@@ -23,6 +23,9 @@ from ._procfs import cpu_time
 
 T = TypeVar("T")
 
+#: Python 3.11 has no audit event for the start of a thread.
+SEES_THREAD_STARTS = sys.version_info >= (3, 12)
+
 
 class _WeakTable(Generic[T]):
     """Unlike a `weakref.WeakValueDictionary`, safe to read while it changes."""
@@ -61,6 +64,9 @@ class _Opened:
         self.descriptors: set[int] = set()
         self.sockets: _WeakTable[socket.socket] = _WeakTable()
         self.threads: _WeakTable[threading.Thread] = _WeakTable()
+        self.older_threads = set(
+            map(id, () if SEES_THREAD_STARTS else threading.enumerate())
+        )
 
 
 class Worker:
@@ -108,6 +114,11 @@ class Worker:
         """The worker, and the threads that it has started and that still run."""
         threads = opened.threads.values() if (opened := self._opened) else []
         return {self.thread, *(each.ident for each in threads if each.is_alive())}
+
+    def adopt(self, thread: threading.Thread) -> None:
+        """Count `thread` as the call's, unless it is older than the call's sockets."""
+        if (opened := self._opened) and id(thread) not in opened.older_threads:
+            opened.threads.add(id(thread), thread)
 
     def is_newer_than_wait(self, fd: int) -> bool:
         """Whether `fd` was given to a new socket since the worker last ran.
@@ -198,7 +209,8 @@ def _on_new_thread(function: object) -> None:
     if worker := workers.get(threading.get_ident()):
         thread = getattr(function, "__self__", None)
         if isinstance(thread, threading.Thread):
-            worker._record().threads.add(id(thread), thread)
+            worker._record()
+            worker.adopt(thread)
 
 
 _HANDLERS = {

@@ -60,7 +60,7 @@ class Survey:
         }
 
 
-def serves_the_process(fd: int, frame: FrameType) -> bool:
+def serves_the_process(fd: int, frame: FrameType | None) -> bool:
     """Whether it is a log handler's socket, or stdio, as under a service manager."""
     inode = _procfs.socket_inode(fd)
     is_copy = inode is not None and inode in map(_procfs.socket_inode, range(3))

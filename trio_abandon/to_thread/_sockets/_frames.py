@@ -37,10 +37,11 @@ _VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
 class SocketCall(NamedTuple):
     sock: socket.socket
     sends: bool
+    frame: FrameType
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+def _collector_paused() -> Iterator[None]:
     """On Python 3.11, a collection inside `sys._current_frames` can deadlock."""
     pause = sys.version_info < (3, 12) and gc.isenabled()
     try:
@@ -53,18 +54,29 @@ def collector_paused() -> Iterator[None]:
 
 
 def innermost_frames() -> dict[int, FrameType]:
-    with collector_paused():
+    with _collector_paused():
         return sys._current_frames()
 
 
-def stays_at(thread: int, frame: FrameType) -> Iterator[bool]:
-    """Whether the thread is still on this line of `frame`, each time that it is asked.
+@contextlib.contextmanager
+def stays_at(thread: int, frame: FrameType, place: str) -> Iterator[Iterator[bool]]:
+    """A witness that the thread is still where `place`, the frame's `repr`, says.
 
-    A frame's `repr` has its address and its line. The caller must keep `frame` alive.
+    That has the line, and the address, which is unique while we hold `frame`.
     """
     snapshots = map(operator.call, repeat(sys._current_frames))
     places = map(repr, map(operator.methodcaller("get", thread), snapshots))
-    return map(repr(frame).__eq__, places)
+    with _collector_paused():
+        yield map(place.__eq__, places)
+
+
+@contextlib.contextmanager
+def stays_in(thread: int, call: SocketCall) -> Iterator[Iterator[bool]]:
+    """A witness that the thread is still in `call`."""
+    with stays_at(thread, call.frame, repr(call.frame)) as unmoved:
+        # A loop may be back on the same line with another socket.
+        now = socket_call(call.frame)
+        yield unmoved if now and now.sock is call.sock else repeat(False)
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -99,7 +111,7 @@ def socket_call(frame: FrameType | None) -> SocketCall | None:
     for name in names[1:-1]:
         if not is_socket(value):
             value = _attribute(value, name)
-    return SocketCall(value, method in _SENDS) if is_socket(value) else None
+    return SocketCall(value, method in _SENDS, frame) if is_socket(value) else None
 
 
 def is_socket(value: object) -> TypeGuard[socket.socket]:

@@ -12,6 +12,7 @@ import gc
 import queue
 import selectors
 import socket
+import threading
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -53,6 +54,12 @@ def held_alone(
             theirs = _reach(_variables([frame]))
             sockets = [sock for sock in sockets if id(sock) not in theirs]
     return sockets
+
+
+def threads_held(frame: types.FrameType) -> list[threading.Thread]:
+    """The threads that this stack leads to, such as an executor's or a client's."""
+    found: list[Any] = list(_reach(_variables([frame]), containers=True).values())
+    return [each for each in found if issubclass(type(each), threading.Thread)]
 
 
 def _frames(innermost: list[types.FrameType]) -> Iterator[types.FrameType]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import enum
 import functools
+import operator
 import os
 import re
 import struct
@@ -12,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import repeat, starmap
 from typing import NamedTuple
 
 from ._libc import checked, libc
@@ -128,22 +130,33 @@ def socket_inode(fd: int) -> int | None:
     return int(found[1]) if found else None
 
 
-def cpu_times(thread: int) -> Iterator[int]:
-    """Readings of a thread's CPU clock. Two are equal only if it did not run between.
+def cpu_time(thread: int) -> int | None:
+    """A thread's CPU clock. Two readings are equal only if it did not run between."""
+    try:
+        return next(_cpu_times(thread))
+    except OSError:
+        return None
 
-    A reading runs no Python code, and raises `OSError` once the thread has exited.
-    """
+
+def _cpu_times(thread: int) -> Iterator[int]:
     if sys.platform != "linux":
         raise OSError("no clock for a native thread id")
     # As `pthread_getcpuclockid` has it, which may crash on a thread that has exited.
     return map(time.clock_gettime_ns, repeat(~thread << 3 | 6))
 
 
-def cpu_time(thread: int) -> int | None:
+@contextlib.contextmanager
+def stays_asleep(thread: int, then: int | None) -> Iterator[Iterator[bool]]:
+    """A witness that the thread has not been woken since its CPU time was `then`."""
+    fd, buffer = _open(_syscall_file(thread)), ctypes.create_string_buffer(16)
     try:
-        return next(cpu_times(thread))
-    except OSError:
-        return None
+        # A thread that was woken may not have had a core yet.
+        args = fd, buffer, ctypes.c_size_t(len(buffer)), ctypes.c_int64(0)
+        asleep = map(len("running\n").__lt__, starmap(libc().pread, repeat(args)))
+        has_not_run = map(operator.eq, _cpu_times(thread), repeat(then))
+        yield map(operator.and_, asleep, has_not_run)
+    finally:
+        libc().close(fd)
 
 
 def _syscall_file(thread: int) -> str:

@@ -1,25 +1,36 @@
 """One look at an abandoned worker: which sockets keep it from ending?
 
-The first kind of evidence that has an answer decides:
+Only a worker that is really blocked may lose a socket at once. One whose reply has just
+come would succeed, and put the dead connection back in its pool for another thread. So
+the weaker the evidence, the longer we wait:
 
-1. Its innermost frame is in a socket's method. That names the very object.
-2. The kernel says that it waits on a descriptor. That covers clients written in C.
-3. It has had time to end, and still holds sockets that it opened.
+1. The kernel says that it sleeps on the socket.
+2. The system cannot say, but its innermost frame stays in one of the socket's methods.
+3. It lingers, and keeps reading from the socket, or opened it and still holds it.
 """
 
 from __future__ import annotations
 
-import operator
 import socket
-from itertools import repeat
+import time
+import weakref
+from functools import partial
 from types import FrameType
 
 from . import _frames, _procfs
-from ._audit import Worker
+from ._audit import SEES_THREAD_STARTS, Worker
 from ._bystanders import Survey, serves_the_process
 from ._connections import sole_connection
-from ._held import held_alone
+from ._frames import SocketCall
+from ._held import held_alone, threads_held
 from ._target import Target
+
+#: How long a frame must stay in a read, and in a send, to count as blocked. Most sends
+#: never block, such as a metric's on a socket that all threads share.
+READ_STAY = 0.005
+SEND_STAY = 0.05
+#: How long after its interrupt a worker counts as lingering.
+LINGER = 0.25
 
 
 class Search:
@@ -27,97 +38,98 @@ class Search:
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
+        self._lingers_from = time.monotonic() + LINGER
         #: The worker's CPU time when a look found nothing. Until it runs, none will.
         self._nothing_at: int | None = None
-        #: Where the last patient look found it sending, if the system cannot say more.
-        self._sending_in: FrameType | None = None
+        self._last_read: weakref.ref[socket.socket] | None = None
 
     def is_pointless(self) -> bool:
         then = self._nothing_at
         return then is not None and then == _procfs.cpu_time(self._worker.native_thread)
 
-    def look(self, target: Target, survey: Survey, *, patient: bool) -> None:
-        """Add what is found to `target`. `patient` allows the third kind."""
+    def look(self, target: Target, survey: Survey) -> None:
+        """Add what is found to `target`."""
         worker = self._worker
+        lingers = time.monotonic() >= self._lingers_from
         cpu_time = _procfs.cpu_time(worker.native_thread)
         wait = _procfs.wait_of(worker.native_thread)
         own = worker.own_sockets()
-        if (
-            (wait and wait.descriptors)
-            or (patient and own)
-            or _frames.socket_call(survey.frames.get(worker.thread))
-        ):
-            self._look_closely(target, cpu_time, wait, patient)
-        conclusive = wait and not target.sockets and (patient or not own)
+        if wait and wait.descriptors:
+            asleep = partial(_procfs.stays_asleep, worker.native_thread, cpu_time)
+            target.provided(asleep, drain=True)
+            self._ask_kernel(target, wait)
+        if not target.sockets and (lingers or not wait):
+            # The survey's frames are cheap, but may be out of date.
+            if _frames.socket_call(survey.frames.get(worker.thread)):
+                self._ask_frame(target, wait, lingers)
+            if lingers and own and not target.sockets:
+                self._ask_references(target, wait)
+        conclusive = wait and not target.sockets and (lingers or not own)
         self._nothing_at = cpu_time if conclusive else None
 
-    def _look_closely(
-        self,
-        target: Target,
-        cpu_time: int | None,
-        wait: _procfs.Wait | None,
-        patient: bool,
-    ) -> None:
+    def _ask_kernel(self, target: Target, wait: _procfs.Wait) -> None:
         worker = self._worker
-        frames = _frames.innermost_frames()  # the survey's may be out of date
-        if (frame := frames.get(worker.thread)) is None:
+        frame = _frames.innermost_frames().get(worker.thread)
+        # The frame names the very socket. The kernel has only its number, which is
+        # another socket's by now if someone has closed this one under the worker.
+        if call := _frames.socket_call(frame):
+            if call.sock.fileno() in wait.descriptors and self._may_lose(call):
+                target.add_socket(call.sock)
             return
-        # Before the frame is read, so that any move after that is noticed.
-        target.provided(_frames.stays_at(worker.thread, frame), frame)
-        call = _frames.socket_call(frame)
-        if call and call.sock.fileno() == -1:
-            return  # closed under the worker, and its number may be another's by now
-        if call and self._is_stuck_in(call, frame, wait, patient):
-            target.add_socket(call.sock)
-        elif wait and (descriptors := self._blocking(wait, frame)):
-            times = _procfs.cpu_times(worker.native_thread)
-            target.provided(map(operator.eq, times, repeat(cpu_time)))
-            for fd in descriptors:
-                target.add_descriptor(fd, wait.descriptors[fd])
-        elif patient:
-            for sock in self._held(frames, wait):
-                target.add_socket(sock)
-
-    def _is_stuck_in(
-        self,
-        call: _frames.SocketCall,
-        frame: FrameType,
-        wait: _procfs.Wait | None,
-        patient: bool,
-    ) -> bool:
-        sock, fd = call.sock, call.sock.fileno()
-        if fd in self._worker.own_sockets():
-            return True
-        timeout = sock.gettimeout()
-        if timeout == 0 or (timeout and sock.type != socket.SOCK_STREAM):
-            return False  # it does not block, or a shutdown would make it spin
-        if serves_the_process(fd, frame):
-            return False
-        if not call.sends:
-            return True
-        # Most sends never block, such as a metric's on a socket that all threads share.
-        if wait:
-            return fd in wait.descriptors
-        if not patient:
-            return False
-        before, self._sending_in = self._sending_in, frame
-        return before is frame
-
-    def _blocking(self, wait: _procfs.Wait, frame: FrameType) -> list[int]:
-        """The descriptors to shut down, of those that the kernel says it waits on."""
-        found = list(wait.descriptors.keys() & self._worker.own_sockets())
+        found = list(wait.descriptors.keys() & worker.own_sockets())
         if not found:
             fd = sole_connection(wait)
             found = [] if fd is None or serves_the_process(fd, frame) else [fd]
-        return [fd for fd in found if not self._worker.is_newer_than_wait(fd)]
+        for fd in found:
+            if not worker.is_newer_than_wait(fd):
+                target.add_descriptor(fd, wait.descriptors[fd])
+
+    def _ask_frame(
+        self, target: Target, wait: _procfs.Wait | None, lingers: bool
+    ) -> None:
+        thread = self._worker.thread
+        call = _frames.socket_call(_frames.innermost_frames().get(thread))
+        if call is None or not self._may_lose(call):
+            return
+        keeps_reading = False
+        if lingers and not call.sends:
+            last, self._last_read = self._last_read, weakref.ref(call.sock)
+            keeps_reading = last is not None and last() is call.sock
+        if keeps_reading or not wait:
+            stay = 0 if keeps_reading else SEND_STAY if call.sends else READ_STAY
+            target.provided(partial(_frames.stays_in, thread, call), after=stay)
+            target.add_socket(call.sock)
+
+    def _may_lose(self, call: SocketCall) -> bool:
+        fd, timeout = call.sock.fileno(), call.sock.gettimeout()
+        if timeout == 0:
+            return False  # it does not block
+        if fd in self._worker.own_sockets():
+            return True
+        if timeout and call.sock.type != socket.SOCK_STREAM:
+            return False  # it would find the socket ready for ever, and spin
+        return not serves_the_process(fd, call.frame)
+
+    def _ask_references(self, target: Target, wait: _procfs.Wait | None) -> None:
+        worker, frames = self._worker, _frames.innermost_frames()
+        if (frame := frames.get(worker.thread)) is None:
+            return
+        target.provided(partial(_frames.stays_at, worker.thread, frame, repr(frame)))
+        found = list(worker.own_sockets().values())
+        if _frames.can_read_variables():
+            found = self._held(found, frames)
+        elif wait:
+            return
+        # With no evidence of any kind, who opened a socket is all that we can go by.
+        for sock in found:
+            target.add_socket(sock)
 
     def _held(
-        self, frames: dict[int, FrameType], wait: _procfs.Wait | None
+        self, own: list[socket.socket], frames: dict[int, FrameType]
     ) -> list[socket.socket]:
-        own = list(self._worker.own_sockets().values())
-        if not own or not _frames.can_read_variables():
-            # With no evidence of any kind, who opened a socket is all we can go by.
-            return [] if wait else own
+        if not SEES_THREAD_STARTS:
+            for thread in threads_held(frames[self._worker.thread]):
+                self._worker.adopt(thread)
         threads = self._worker.own_threads()
         ours = [frame for thread, frame in frames.items() if thread in threads]
         others = [frame for thread, frame in frames.items() if thread not in threads]

@@ -6,13 +6,21 @@ import ctypes
 import errno
 import socket
 import sys
-from collections.abc import Iterator
-from itertools import chain, compress, repeat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from itertools import chain, compress, repeat, starmap, takewhile
 from typing import Any
 
-from ._frames import collector_paused
 from ._libc import checked, libc
 from ._procfs import socket_inode
+
+#: Gives answers to "is the worker still where it was seen?" that run no Python code.
+Witness = Callable[[], AbstractContextManager[Iterator[bool]]]
+
+_DRAIN_CHUNK = 65536
+#: The socket is not connected, yet or any more, or there was nothing to drain.
+_HARMLESS = (errno.ENOTCONN, errno.ECONNRESET, errno.EAGAIN)
 
 
 class Target:
@@ -21,15 +29,21 @@ class Target:
     def __init__(self) -> None:
         #: Each duplicate, with the socket's object if we know it, and its inode.
         self.sockets: dict[int, tuple[socket.socket | None, int | None]] = {}
-        self.provided(repeat(False))
+        self._witness: Witness | None = None
+        self._drain = False
+        self.due = 0.0
 
-    def provided(self, unmoved: Iterator[bool], evidence: object = None) -> None:
-        """`unmoved` says whether the worker is still where it was seen.
+    def provided(
+        self, witness: Witness, *, after: float = 0, drain: bool = False
+    ) -> None:
+        """Set the condition, and how many seconds from now it must still hold.
 
-        It must not run Python code. `evidence` is whatever it needs kept alive.
+        `drain` is for a worker that is known to be asleep. If its reply arrives between
+        the check and the shutdown, it would succeed and put a dead connection back in
+        its pool. With the reply dropped, it fails and closes the connection.
         """
-        self._unmoved = unmoved
-        self._evidence = evidence
+        self._witness, self._drain = witness, drain
+        self.due = time.monotonic() + after
 
     def add_socket(self, sock: socket.socket) -> None:
         fd = sock.fileno()
@@ -53,30 +67,37 @@ class Target:
     def clear(self) -> None:
         for duplicate in list(self.sockets):
             self.spare(duplicate)
-        self.provided(repeat(False))
+        self._witness = None
 
     def shut_down(self) -> bool:
         """Return false, and do nothing, if the worker has moved."""
+        assert self._witness is not None
+        steps = chain.from_iterable([self._steps(fd) for fd in self.sockets])
         # If the worker could run between the check and the shutdown, it could finish
-        # and give the connection to another thread. So both happen inside this one
-        # `list` call, which runs no bytecode and therefore keeps the GIL throughout.
-        # Going below the socket object also keeps TLS from dropping to cleartext.
-        windows = sys.platform == "win32"
-        handles = [ctypes.c_size_t(fd) if windows else fd for fd in self.sockets]
-        shutdown = _windows("ws2_32").shutdown if windows else libc().shutdown
-        if_unmoved = chain.from_iterable(compress([handles], self._unmoved))
-        with collector_paused():
-            try:
-                results = list(map(shutdown, if_unmoved, repeat(int(socket.SHUT_RDWR))))
-            except OSError:  # the thread has exited, and its clock with it
-                return False
-        for handle, result in zip(handles, results, strict=False):
-            if windows:
-                # There, a read that has begun goes on until the peer answers.
-                _windows("kernel32").CancelIoEx(handle, None)
-            elif ctypes.get_errno() != errno.ENOTCONN:  # not yet, or no longer
-                checked(result)
+        # and give the connection to another thread. So both happen inside one `list`
+        # call, which runs no bytecode and therefore keeps the GIL throughout.
+        with self._witness() as unmoved:
+            results = list(chain.from_iterable(compress([steps], unmoved)))
+        if sys.platform != "win32" and ctypes.get_errno() not in _HARMLESS:
+            checked(min(results, default=0))
         return bool(results)
+
+    def _steps(self, fd: int) -> Iterator[int]:
+        """Calls below the socket object, whose `shutdown` would drop TLS."""
+        how = int(socket.SHUT_RDWR)
+        if sys.platform == "win32":
+            # There, a read that has begun outlasts a shutdown until the peer answers.
+            handle = ctypes.c_size_t(fd)
+            return chain(
+                starmap(_windows("ws2_32").shutdown, [(handle, how)]),
+                starmap(_windows("kernel32").CancelIoEx, [(handle, None)]),
+            )
+        shutdown = starmap(libc().shutdown, [(fd, how)])
+        if not self._drain:
+            return shutdown
+        room = ctypes.create_string_buffer(_DRAIN_CHUNK), ctypes.c_size_t(_DRAIN_CHUNK)
+        sizes = starmap(libc().recv, repeat((fd, *room, int(socket.MSG_DONTWAIT))))
+        return chain(shutdown, takewhile((0).__lt__, sizes))
 
 
 def _windows(library: str) -> Any:

@@ -6,6 +6,7 @@ import errno
 import logging
 import os
 import threading
+import time
 
 from ..._util._log import log_error, logger
 from . import _watcher
@@ -30,7 +31,7 @@ class SocketWatch(Worker):
         self._interruption = interruption = _Interruption(self)
         # The first look cannot be left to the watcher. The caller may close its client
         # next, which leaves the worker blocked on a socket that has no number any more.
-        interruption.look(Survey(), patient=False)
+        interruption.look(Survey())
         _watcher.watch(interruption)
 
     def end(self) -> None:
@@ -52,18 +53,18 @@ class _Interruption:
         self._lock = threading.RLock()
         self._process = os.getpid()
 
-    def visit(self, survey: Survey, *, patient: bool) -> None:
-        if not self._shut_down(survey):
-            self.look(survey, patient=patient)
+    def visit(self, survey: Survey) -> None:
+        if not self._shut_down(survey) and not self._target.sockets:
+            self.look(survey)
             self._shut_down(survey)
 
-    def look(self, survey: Survey, *, patient: bool) -> None:
+    def look(self, survey: Survey) -> None:
         search = self._search
         if search is None or not self.worker.thread or search.is_pointless():
             return
         try:
             with self._lock:
-                search.look(self._target, survey, patient=patient)
+                search.look(self._target, survey)
                 # The thread may have gone on to another call before we looked.
                 if self.worker.ended or not self._target.sockets:
                     self._target.clear()
@@ -79,7 +80,7 @@ class _Interruption:
 
     def _shut_down(self, survey: Survey) -> bool:
         target = self._target
-        if not target.sockets:
+        if not target.sockets or time.monotonic() < target.due:
             return False
         try:
             with self._lock:
@@ -87,9 +88,10 @@ class _Interruption:
                 for duplicate, found in list(target.sockets.items()):
                     if survey.waiters(*found) - ours:
                         target.spare(duplicate)
+                done = False
                 if target.sockets:
                     self.worker.has_interrupted = True
-                done = target.shut_down()
+                    done = target.shut_down()
                 target.clear()
                 return done
         except Exception as exc:

@@ -30,8 +30,7 @@ SLOW_SHARE = 0.01
 class Watched(Protocol):
     worker: Worker
 
-    def visit(self, survey: Survey, *, patient: bool) -> None:
-        """A `patient` visit comes when the worker has had time to end by itself."""
+    def visit(self, survey: Survey) -> None: ...
 
 
 class _Watcher:
@@ -73,7 +72,7 @@ class _Watcher:
             if each.worker.ended:
                 del self._quick[each]
                 continue
-            each.visit(survey, patient=False)
+            each.visit(survey)
             if time.monotonic() > until:
                 del self._quick[each]
                 self._slow.append(each)
@@ -83,7 +82,7 @@ class _Watcher:
         start, survey = time.thread_time(), Survey()
         self._slow = [each for each in self._slow if not each.worker.ended]
         for each in self._slow:
-            each.visit(survey, patient=True)
+            each.visit(survey)
         return time.thread_time() - start
 
 
@@ -105,7 +104,7 @@ def watch(new: Watched) -> None:
             _watcher.arrivals.append(new)
             _watcher.arrived.set()
     except RuntimeError as exc:
-        new.visit(Survey(), patient=True)
+        new.visit(Survey())
         name = new.worker.name
         log_error(logging.ERROR, exc, "no thread for the sockets of %r", name)
 

@@ -1,0 +1,216 @@
+"""Real clients, each on a connection opened before the call, whose server goes silent.
+
+Each client is a generator that yields a function to make one request with.
+"""
+
+import contextlib
+import socket
+import ssl
+import urllib.parse
+
+import httpx
+import pytest
+import requests
+import trio
+
+from trio_abandon import to_thread
+
+from ...helpers import PATIENCE, posix_only
+from ..tools import abandon, counts, settle, until
+from .backends import Echo, Json, MySql, model_server, relay, running
+from .tools import cancel_in_vain, watched
+
+pytestmark = posix_only
+
+
+def raw_socket(port, ca):
+    idle = []
+
+    def ask():
+        sock = idle.pop() if idle else socket.create_connection(("127.0.0.1", port))
+        sock.sendall(b"?\n")
+        if sock.recv(2):
+            idle.append(sock)
+        else:
+            sock.close()
+
+    yield ask
+    idle.pop().close()
+
+
+def with_requests(port, ca):
+    with requests.Session() as session:
+        yield lambda: session.get(f"http://127.0.0.1:{port}").json()
+
+
+def with_httpx(port, ca):
+    context = ssl.create_default_context(cafile=ca) if ca else False
+    with httpx.Client(verify=context, timeout=None) as client:
+        yield lambda: client.get(f"http{'s' if ca else ''}://127.0.0.1:{port}").json()
+
+
+def with_openai(port, ca):
+    import openai
+
+    with openai.OpenAI(api_key="none", base_url=f"http://127.0.0.1:{port}") as client:
+        assert client.max_retries > 0
+        yield client.models.list
+
+
+def with_boto3(port, ca):
+    import boto3
+    import botocore.config
+
+    # By default it would sleep for 25 s in all, between ten refused attempts.
+    config = botocore.config.Config(retries={"mode": "legacy", "max_attempts": 2})
+    session = boto3.Session("none", "none", region_name="us-east-1")
+    url = f"http://127.0.0.1:{port}"
+    client = session.client("dynamodb", endpoint_url=url, config=config)
+    with contextlib.closing(client):
+        yield client.list_tables
+
+
+def with_redis(port, ca):
+    import redis
+
+    # Its default backoff would take seconds.
+    retry = redis.retry.Retry(redis.backoff.NoBackoff(), 3)
+    with redis.Redis("127.0.0.1", port, socket_timeout=None, retry=retry) as client:
+        yield client.ping
+
+
+def with_psycopg(port, ca):
+    from psycopg_pool import ConnectionPool
+
+    def ask():
+        with pool.connection() as conn:
+            conn.execute("SELECT 1")
+
+    url = f"postgresql://postgres@127.0.0.1:{port}/postgres"
+    with ConnectionPool(url, min_size=1, open=True) as pool:
+        yield ask
+
+
+def with_psycopg2(port, ca):
+    from psycopg2.pool import ThreadedConnectionPool
+
+    def ask():
+        conn = pool.getconn()
+        try:
+            conn.cursor().execute("SELECT 1")
+        finally:
+            pool.putconn(conn)
+
+    pool = ThreadedConnectionPool(1, 1, host="127.0.0.1", port=port, user="postgres")
+    yield ask
+    pool.closeall()
+
+
+def with_pymysql(port, ca):
+    import pymysql
+
+    def ask():
+        if not conn.open:
+            conn.connect()
+        conn.cursor().execute("DO 1")
+
+    with pymysql.connect(host="127.0.0.1", port=port, user="nobody") as conn:
+        yield ask
+
+
+slow, servers = pytest.mark.slow, pytest.mark.servers
+
+CLIENTS = [
+    pytest.param(raw_socket, Echo, id="socket"),
+    pytest.param(with_requests, Json, id="requests"),
+    pytest.param(with_httpx, Json, id="httpx"),
+    pytest.param(with_httpx, "tls", id="httpx with TLS"),
+    pytest.param(with_openai, Json, id="openai", marks=slow),
+    pytest.param(with_boto3, Json, id="boto3", marks=slow),
+    pytest.param(with_redis, "redis_server", id="redis", marks=[servers, slow]),
+    pytest.param(with_psycopg, "postgres", id="psycopg", marks=servers),
+    pytest.param(with_psycopg2, "postgres", id="psycopg2", marks=servers),
+    pytest.param(with_pymysql, MySql, id="pymysql"),
+]
+#: They wait in C, on a descriptor that no Python socket has.
+NOT_PORTABLE = [with_psycopg, with_psycopg2]
+
+
+@pytest.fixture
+def impatient():
+    """These run on the real timing."""
+
+
+@pytest.fixture(autouse=True)
+def no_cloud(monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_DEFAULTS_MODE", "legacy")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "none"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "none"))
+    monkeypatch.delenv("AWS_PROFILE", raising=False)
+
+
+@pytest.mark.parametrize(("client", "backend"), CLIENTS)
+def test_a_pooled_connection_is_freed(client, backend, method, tls, request):
+    with contextlib.ExitStack() as stack:
+        if backend == "tls":
+            port = stack.enter_context(running(Json, tls[0])).port
+        elif isinstance(backend, str):
+            port = urllib.parse.urlsplit(request.getfixturevalue(backend)).port
+        else:
+            port = stack.enter_context(running(backend)).port
+        server = stack.enter_context(relay(port))
+        ca = tls[2] if backend == "tls" else None
+        ask = stack.enter_context(contextlib.contextmanager(client)(server.port, ca))
+        ask()
+        server.silent.set()
+        future = watched(ask)
+        assert server.swallowed.wait(PATIENCE)
+        if method == "portable" and client in NOT_PORTABLE:
+            cancel_in_vain(future)
+            server.silenced.shutdown(socket.SHUT_RDWR)
+        else:
+            assert future.cancel()
+        assert server.hung_up.wait(PATIENCE)
+        settle()
+        ask()
+
+
+@slow
+async def test_a_stalled_openai_stream(method):
+    import openai
+
+    with model_server() as server:
+        url = f"http://127.0.0.1:{server.port}"
+        with openai.OpenAI(api_key="none", base_url=url) as client:
+            client.models.list()
+            stream = client.chat.completions.create(model="m", messages=[], stream=True)
+            async with to_thread.wrap_iterator(
+                stream, interrupt_sockets=True
+            ) as chunks:
+                assert (await chunks.receive()).choices[0].delta.content == "Once"
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(chunks.receive)
+                    await until(lambda: counts() == (1, 0, 0))
+                    await trio.sleep(0.05)
+                    nursery.cancel_scope.cancel()
+                await until(server.hung_up.is_set)
+                await until(lambda: counts() == (0, 0, 0))
+            assert client.models.list().data == []
+
+
+@slow
+async def test_an_sdk_sends_no_retry_on_a_new_connection():
+    import openai
+
+    with model_server() as server:
+        url = f"http://127.0.0.1:{server.port}"
+        with openai.OpenAI(api_key="none", base_url=url) as client:
+            client.models.list()
+            await abandon(
+                lambda: client.chat.completions.create(model="m", messages=[]),
+                when=server.stalled.is_set,
+                interrupt_sockets=True,
+                wait_on_abandon=PATIENCE,
+            )
+        assert (counts(), len(server.requests)) == ((0, 0, 0), 1)

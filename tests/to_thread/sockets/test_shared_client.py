@@ -1,0 +1,124 @@
+"""Fifty threads share one pool, and half of their calls are abandoned at any moment."""
+
+import collections
+import contextlib
+import queue
+import random
+import socket
+import socketserver
+import time
+
+import httpx
+import pytest
+import requests
+import trio
+
+from trio_abandon import to_thread
+
+from ...helpers import PATIENCE, posix_only
+from .backends import running
+
+pytestmark = posix_only
+
+
+@pytest.fixture
+def impatient():
+    """These run on the real timing."""
+
+
+class Slow(socketserver.StreamRequestHandler):
+    """Answers ``GET /NAME/SECONDS`` with NAME after that long, or never if it is -1."""
+
+    def handle(self):
+        while line := self.rfile.readline():
+            while self.rfile.readline().strip():
+                pass
+            _, name, seconds = line.split()[1].split(b"/")
+            if float(seconds) < 0:
+                self.rfile.read()
+                return
+            time.sleep(float(seconds))
+            head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(name)
+            self.wfile.write(head + name)
+
+
+@contextlib.contextmanager
+def with_httpx(port):
+    # With fewer kept alive, httpcore itself closes connections that it has just lent.
+    limits = httpx.Limits(max_connections=None, keepalive_expiry=None)
+    with httpx.Client(timeout=None, limits=limits, verify=False) as client:
+        yield lambda path: client.get(f"http://127.0.0.1:{port}{path}").text
+
+
+@contextlib.contextmanager
+def with_requests(port):
+    with requests.Session() as session:
+        session.trust_env = False
+        session.mount("http://", requests.adapters.HTTPAdapter(pool_maxsize=200))
+        yield lambda path: session.get(f"http://127.0.0.1:{port}{path}").text
+
+
+@contextlib.contextmanager
+def with_sockets(port):
+    """A pool that hands the last connection on at once, and never checks it."""
+    idle = queue.LifoQueue()
+
+    def get(path):
+        try:
+            sock = idle.get_nowait()
+        except queue.Empty:
+            sock = socket.create_connection(("127.0.0.1", port))
+        try:
+            sock.sendall(f"GET {path}\r\n\r\n".encode())
+            if not (reply := sock.recv(1000)):
+                raise ConnectionError(path)
+        except OSError:
+            sock.close()
+            raise
+        idle.put(sock)
+        return reply.decode().rpartition("\n")[2]
+
+    yield get
+    while not idle.empty():
+        idle.get().close()
+
+
+async def share(client, calls):
+    rng, outcomes = random.Random(0), collections.Counter()
+    numbers = iter(range(calls))
+    limiter = to_thread.AbandonLimiter(50, 1000)
+
+    async def caller(get):
+        for number in numbers:
+            doomed, delay = rng.random() < 0.5, rng.uniform(0, 0.01)
+            if doomed and rng.random() < 0.3:
+                delay = -1
+            with trio.move_on_after(
+                rng.uniform(0, 0.03) if doomed else PATIENCE
+            ) as scope:
+                reply = await to_thread.run_sync(
+                    get, f"/{number}/{delay}", interrupt_sockets=True, limiter=limiter
+                )
+                assert reply == str(number)
+            assert doomed or not scope.cancelled_caught
+            outcomes["abandoned" if scope.cancelled_caught else "answered"] += 1
+
+    with running(Slow) as server, client(server.port) as get:
+        async with trio.open_nursery() as nursery:
+            for _ in range(50):
+                nursery.start_soon(caller, get)
+        with trio.fail_after(PATIENCE):
+            await to_thread.wait_abandoned_done()
+    print(outcomes)
+    assert outcomes.total() == calls
+    assert outcomes["abandoned"] > calls / 10
+
+
+async def test_no_other_call_fails(method):
+    await share(with_sockets, 300)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("client", [with_httpx, with_requests, with_sockets])
+async def test_no_other_call_fails_in_10000(client, method):
+    await share(client, 10_000 if method == "both" or client is with_sockets else 2000)
