@@ -32,14 +32,18 @@ _is_ending = False
 
 
 def wait_at_exit(wait: Callable[[float], object]) -> None:
-    """Call ``wait(deadline)`` when the process is about to end, perhaps more than once.
+    """Call ``wait(deadline)`` at exit. Calling this again does nothing.
 
-    All such functions share the one deadline, which is on `time.monotonic`. Call this
-    whenever new work begins, since it may be in a new process or a new Trio run.
+    All such functions share the one deadline, which is on `time.monotonic`. Each may
+    be called more than once.
     """
     if not _waits:
         _listen_for_exit()
     _waits[wait] = None
+
+
+def wait_after_run() -> None:
+    """In the child of a bare fork, run the waits at the end of this Trio run too."""
     if _is_forked and trio.lowlevel.in_trio_run() and not _in_multiprocessing_child():
         trio.lowlevel.add_instrument(_end_of_run)
 

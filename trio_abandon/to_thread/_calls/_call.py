@@ -36,7 +36,7 @@ from ..._cancel._futures import in_signal_handler
 from ..._cancel._latch import Latch
 from ..._cancel._token import CancelToken
 from ..._util._checks import call_sync
-from ..._util._exit import wait_at_exit
+from ..._util._exit import wait_after_run, wait_at_exit
 from ..._util._fork import reset_in_child
 from .._sockets._watch import SocketWatch
 from ._cleanup import Cleanup
@@ -81,13 +81,6 @@ class Call:
     On the Trio thread, call its methods under Ctrl-C protection.
     """
 
-    #: A token that will have the call abandoned, perhaps only a moment later.
-    follows: CancelToken | None = None
-    #: The caller's context. None if it is the caller who abandons, and so is in it.
-    context: contextvars.Context | None = None
-    _cleanup: Cleanup | None = None
-    _interrupt_error: BaseException | None = None
-
     def __init__(
         self,
         sync_fn: Callable[..., object],
@@ -104,6 +97,13 @@ class Call:
         self.deadline: tuple[Callable[[], float], float] | None = None
         #: The Trio task that waits for it, if one does.
         self.task: object = None
+        #: A token that will have the call abandoned, perhaps only a moment later.
+        self.follows: CancelToken | None = None
+        #: The caller's context. None if it is the caller who abandons, and so is in it.
+        self.context: contextvars.Context | None = None
+        self._then: Callable[[], object] | None = None
+        self._cleanup: Cleanup | None = None
+        self._interrupt_error: BaseException | None = None
         self._job: tuple[Callable[..., object], tuple[object, ...]] | None
         self._job = (sync_fn, args)
         self._hooks = hooks
@@ -148,16 +148,17 @@ class Call:
         A call with no `slots` waits until its caller has a slot from elsewhere, and
         calls `admit`. Raises `TooManyAbandoned`.
         """
-        wait_at_exit(_wait_for_cleanups)
-        reset_in_child(_forget_parent, lock)
+        if not process_totals.started:
+            wait_at_exit(_wait_for_cleanups)
+            reset_in_child(_forget_parent, lock)
         with lock:
-            if self.slots is not None:
-                self.slots.request(self, on_turn)
+            if self.slots is not None and self.slots.request(self, on_turn):
+                self._state = _ADMITTED
             calls[self] = None
             return self._state is _ADMITTED
 
     def admit(self) -> None:
-        """Hold `lock`."""
+        """Give a waiting call its slot. Hold `lock`."""
         self._state = _ADMITTED
 
     def start(self, then: Callable[[], object], *, for_user: bool) -> None:
@@ -169,24 +170,11 @@ class Call:
 
         If the OS refuses a thread, that error comes out and the call is still admitted.
         """
-        # The traceback of the worker's error keeps these frames, and `then` may keep
-        # that error. Emptying the list breaks the cycle.
-        todo = [then]
-
-        def work_for_user() -> None:
-            if (context := self.context) is not None:  # None once the call is closed
-                context.copy().run(self.work, True)
-            self._finish_in_slot(todo.pop())
-
-        def deliver(result: outcome.Outcome[None]) -> None:
-            result.unwrap()
-            if todo:
-                todo.pop()()
-
+        self._then = then
         if for_user:
-            start_thread_soon(work_for_user, deliver, self.name)
+            start_thread_soon(self._work_for_user, self._deliver, self.name)
         else:  # naming the thread would be a tenth of a small read's cost
-            start_thread_soon(self.work, deliver)
+            start_thread_soon(self.work, self._deliver)
 
     def take(self) -> tuple[Any, BaseException | None] | None:
         """Claim the value and the error, or get None if `abandon` came first."""
@@ -194,8 +182,9 @@ class Call:
             if self._state is not _FINISHED:
                 return None
             self._close()
+        result = self._result
         self._let_go()
-        return self._pop_result()
+        return result
 
     def withdraw(self, reason: object = None) -> bool:
         """Close a call that has not started. It is left to the caller to `serve`."""
@@ -205,6 +194,7 @@ class Call:
             self.reason = reason
             self._close()
             self._leave_limiter()
+        self._then = None
         self._let_go()
         return True
 
@@ -225,15 +215,17 @@ class Call:
                 self._close()
             else:
                 cleanup = self._begin_cleanup(context)
+                wait_after_run()
         try:
             token._state.notify(False)
         finally:
             if cleanup is None:
+                self._then = None
                 self._let_go()
             elif state is _RUNNING:
                 cleanup.interrupt()
             else:
-                cleanup.dispose_soon(self._pop_result())
+                cleanup.dispose_soon(self._result)
             if self.slots is not None:
                 self.slots.serve()
         if cleanup is not None and abandonments.isEnabledFor(logging.INFO):
@@ -313,32 +305,37 @@ class Call:
                 self._state, cleanup = _CLEANING, self._cleanup
         if cleanup is not None:
             try:
-                cleanup.worker_ended(self._pop_result(), self.caused)
+                cleanup.worker_ended(self._result, self.caused)
             finally:
-                self._worker = cleanup = None
+                self._result, self._worker, cleanup = _NO_RESULT, None, None
         elif slots is not None and slots.queue:
             slots.serve()
 
-    def _finish_in_slot(self, finish: Callable[[], object]) -> None:
+    def _work_for_user(self) -> None:
         assert self.slots is not None
+        if (context := self.context) is not None:  # None once the call is closed
+            context.copy().run(self.work, True)
         current.finishing = self
         try:
-            finish()
+            self._deliver()
         finally:
             current.finishing = None
             with lock:
                 self.slots.release(self)
             self.slots.serve()
 
+    def _deliver(self, job: outcome.Outcome[None] | None = None) -> None:
+        then, self._then = self._then, None
+        if then is not None:
+            then()
+        if type(job) is outcome.Error:  # a bug of ours, which Trio then prints
+            job.unwrap()
+
     def _cleanup_ended(self) -> None:
         with lock:
             self._close()
             self._leave_limiter()
         self._let_go()
-
-    def _pop_result(self) -> tuple[Any, BaseException | None]:
-        result, self._result = self._result, _NO_RESULT
-        return result
 
     def _close(self) -> None:
         self._state = _CLOSED
@@ -354,7 +351,7 @@ class Call:
     def _let_go(self) -> None:
         """Follows `_close`, without the lock: these may have finalizers."""
         self._job = self.context = self._cleanup = self._interrupt_error = None
-        self._hooks = NO_HOOKS
+        self._hooks, self._result = NO_HOOKS, _NO_RESULT
         if self._done is not None:
             self._done.set(True)
 
@@ -374,7 +371,7 @@ class Call:
         kind = type(error)
         return (
             self._sockets is not None
-            and getattr(self._sockets, "has_interrupted", False)
+            and self._sockets.has_interrupted
             and (
                 issubclass(kind, (OSError, EOFError))
                 or kind.__module__ not in ("builtins", "trio", "trio_abandon")
@@ -409,10 +406,6 @@ class Call:
     def owes_interrupt(self) -> bool:
         """Whether an ``on_abandon`` callback is due, and has yet to run once."""
         return not all(latch.get() for latch in self._first_rounds())
-
-    @property
-    def _hooks_ran(self) -> Latch[bool] | None:
-        return next((each for each in self._first_rounds() if not each.get()), None)
 
     def _first_rounds(self) -> list[Latch[bool]]:
         with lock:

@@ -73,7 +73,7 @@ class Cleanup:
         """
         if self._sockets is not None:
             if self._blocks:
-                getattr(self._sockets, "refuse_connects", int)()
+                self._sockets.refuse_connects()
             else:
                 self._sockets.interrupt()
         if self.tried is not None and not start_interrupting(
@@ -94,7 +94,7 @@ class Cleanup:
         if self._sockets is not None and self._blocks:
             deadline = time.monotonic() + delay
             for block in self._blocks:
-                block.tried.wait_sync(max(0, deadline - time.monotonic()))
+                block.wait_for_effect(max(0, deadline - time.monotonic()))
             self._sockets.interrupt()
 
     def worker_ended(

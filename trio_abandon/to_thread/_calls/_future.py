@@ -85,6 +85,17 @@ class CallFuture(Future[T]):
         origin = describe_origin(sys._getframe(1))
         return self._cancel("future cancelled", origin) or self.cancelled()
 
+    def __repr__(self) -> str:
+        # `Future`'s own asks whether the error is true, which may be wrong or raise.
+        if (
+            not self.done()
+            or self.cancelled()
+            or (error := super().exception()) is None
+        ):
+            return super().__repr__()
+        state = f"state=finished raised {type(error).__name__}"
+        return f"<{type(self).__name__} at {id(self):#x} {state}>"
+
     def running(self) -> bool:
         return self._call.status() != "waiting" and not self.done()
 

@@ -28,6 +28,9 @@ def make_hooks(
     discard: Callable[[Any], object] | None,
     interrupt_sockets: bool,
 ) -> Hooks:
+    no_callback = on_abandon is None and discard is None
+    if no_callback and repeat_every is None and not interrupt_sockets:
+        return NO_HOOKS
     if on_abandon is not None:
         check_hook("on_abandon", on_abandon)
     if repeat_every is not None:
@@ -36,8 +39,6 @@ def make_hooks(
             raise ValueError("repeat_every needs an on_abandon to repeat")
     if discard is not None:
         check_hook("discard", discard)
-    if on_abandon is None and discard is None and not interrupt_sockets:
-        return NO_HOOKS
     return Hooks(on_abandon, repeat_every, discard, bool(interrupt_sockets))
 
 

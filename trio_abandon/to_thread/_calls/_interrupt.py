@@ -41,6 +41,10 @@ class Interrupt:
             if every is None or self._stopped.wait_sync(every):
                 return
 
+    def wait_for_effect(self, timeout: float) -> None:
+        """One that repeats may lose any round, so only its end shows that it worked."""
+        (self.tried if self._repeat_every is None else self._stopped).wait_sync(timeout)
+
     def stop(self) -> None:
         """Let no further round begin. One that has begun goes on."""
         self._stopped.set(True)

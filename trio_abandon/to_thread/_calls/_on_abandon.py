@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 
 from ..._cancel._token import CancelToken
 from ..._util._checks import check_hook, check_number
+from ..._util._exit import wait_after_run
 from ..._util._fork import process_id
 from ._call import current
 from ._hooks import context_for_thread
@@ -70,6 +71,7 @@ class _HookBlock:
             context.run(interrupt.run, may_repeat)
 
         def start(direct: bool) -> None:
+            wait_after_run()
             if not start_interrupting(name, job):
                 interrupt.tried.set(True)
 

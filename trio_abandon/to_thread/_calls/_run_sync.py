@@ -18,15 +18,13 @@ from ..._cancel._errors import cancel_reason
 from ..._cancel._latch import Latch
 from ..._util._checks import (
     check_number,
-    check_sync_fn,
-    check_type,
-    name_of,
     require_trio,
 )
 from ..._util._errors import safe_repr
 from ._call import Call, current_holder
 from ._hooks import make_hooks
 from ._limiter import AbandonLimiter, current_default_limiter
+from ._name import check_and_name
 from ._slots import TooManyAbandoned, begin_wait, end_wait, lock
 
 T = TypeVar("T")
@@ -74,11 +72,10 @@ async def run_sync(
     Raises:
         TooManyAbandoned: The limiter is at ``max_abandoned``.
     """
-    check_sync_fn("sync_fn", sync_fn)
+    name = check_and_name(sync_fn, thread_name)
     hooks = make_hooks(on_abandon, repeat_every, discard, interrupt_sockets)
-    check_number("wait_on_abandon", wait_on_abandon)
-    name = name_of(sync_fn) if thread_name is None else thread_name
-    check_type("thread_name", name, str)
+    if wait_on_abandon != 0:  # checking the default too would add 1% to every call
+        check_number("wait_on_abandon", wait_on_abandon)
     if limiter is None:
         limiter = current_default_limiter()
     if isinstance(limiter, AbandonLimiter):

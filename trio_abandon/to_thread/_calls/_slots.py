@@ -77,15 +77,15 @@ class Slots:
     def in_use(self) -> int:
         return len(self.holders) - len(self._lender_of)
 
-    def request(self, call: Entrant, on_turn: OnTurn) -> None:
-        """Admit `call` now, or queue it for `serve`, or raise `TooManyAbandoned`."""
+    def request(self, call: Entrant, on_turn: OnTurn) -> bool:
+        """Give `call` a slot and return true, or queue it for `serve`, or refuse it."""
         if len(self.abandoned) >= self.max_abandoned:
             raise self._refuse(self._describe_stuck())
-        if self.queue or self.in_use() >= self.max_running:
+        if self.queue or len(self.holders) - len(self._lender_of) >= self.max_running:
             self.queue[call] = on_turn
-        else:
-            self.holders.add(call)
-            call.admit()
+            return False
+        self.holders.add(call)
+        return True
 
     def release(self, call: Entrant) -> None:
         """Take back `call`'s slot, if it has one. Follow this with `serve`."""

@@ -12,13 +12,14 @@ from trio.lowlevel import enable_ki_protection
 from ..._cancel._cancellation import describe_origin
 from ..._cancel._futures import cancel_when_set
 from ..._cancel._token import CancelToken
-from ..._util._checks import check_number, check_sync_fn, check_type, name_of
+from ..._util._checks import check_number, check_type
 from ..._util._ctrl_c import HoldCtrlC
 from ._call import Call
 from ._cleanup import dispose
 from ._future import CallFuture
 from ._hooks import Hooks, context_for_thread, make_hooks
 from ._limiter import AbandonLimiter, current_default_limiter
+from ._name import check_and_name
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -55,7 +56,7 @@ def submit(
         TooManyAbandoned: The limiter is at ``max_abandoned``. A call that is refused
             later, while it waits for a slot, gets this error through its future.
     """
-    check_sync_fn("sync_fn", sync_fn)
+    name = check_and_name(sync_fn, thread_name)
     hooks = make_hooks(on_abandon, repeat_every, discard, interrupt_sockets)
     check_number("wait_on_abandon", wait_on_abandon)
     if token is not None:
@@ -63,11 +64,8 @@ def submit(
     if limiter is None:
         limiter = current_default_limiter()
     check_type("limiter", limiter, AbandonLimiter)
-    if thread_name is None:
-        thread_name = name_of(sync_fn)
-    check_type("thread_name", thread_name, str)
 
-    call = Call(sync_fn, args, thread_name, hooks, limiter._slots)
+    call = Call(sync_fn, args, name, hooks, limiter._slots)
     call.follows, call.context = token, context_for_thread()
     future: CallFuture[T] = CallFuture(call, wait_on_abandon)
     try:

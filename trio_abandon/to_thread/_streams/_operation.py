@@ -12,7 +12,7 @@ from trio.lowlevel import current_task
 from ..._cancel._errors import cancel_reason
 from ..._cancel._latch import Latch
 from ..._cancel._token import CancelToken
-from ..._util._exit import is_ending
+from ..._util._exit import is_ending, wait_after_run
 from ..._util._log import logger
 from .._calls._call import Call
 from .._calls._hooks import Hooks
@@ -48,15 +48,18 @@ class Operation(Call):
         super().__init__(self._steps, (step,), name, hooks, slots)
         #: Set when the worker is out of the file.
         self.ready: Latch[bool] = Latch()
-        #: Set when the worker has reached `step`.
-        self.begun: Latch[bool] = Latch()
-        self._begun = self.begun
+        self._on_begin: Latch[bool] | None = None  # made only if someone must wait
         self._stream_token = stream_token
         self._file = file
         self._drains = drains
         self._pid = os.getpid()
         self._takes_more = True
         self._last_step: Callable[[], None] | None = None
+
+    @property
+    def begun(self) -> Latch[bool]:
+        (begun := Latch[bool]()).set(True)
+        return begun
 
     def worker_token(self) -> CancelToken:
         # Abandoning cancels `token`. A generator that sleeps on `current_token()` would
@@ -66,14 +69,18 @@ class Operation(Call):
     def launch(self) -> None:
         """Start it, or raise `TooManyAbandoned` or the OS's refusal of a thread."""
         self.enter()  # which admits it, since running operations have no cap
+        if self._drains:
+            wait_after_run()
         try:
             self.start(self._settle, for_user=False)
         except BaseException:
             self.withdraw()
+            self.ready.set(True)
             raise
 
     def _steps(self, step: Callable[[], None]) -> None:
-        self.begun.set(True)
+        if self._on_begin is not None:
+            self._on_begin.set(True)
         step()
         with lock:
             self._takes_more = False
@@ -103,7 +110,11 @@ class Operation(Call):
             reason = why
         # A call that is abandoned before it starts never runs. Its thread is already
         # on the way, so this waits for the OS's scheduler and not for the file.
-        self.begun.wait_sync()
+        with lock:
+            if self.is_starting():
+                self._on_begin = Latch()
+        if self._on_begin is not None:
+            self._on_begin.wait_sync()
         self.task: object = None  # `abandon` does nothing the second time
         self.abandon(reason, f"task {current_task().name!r}")
 
