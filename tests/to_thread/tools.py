@@ -105,3 +105,32 @@ class Thing:
 
     def method(self, *args):
         pass
+
+
+class Peak:
+    """Notes the most threads that were ever inside it at once."""
+
+    def __init__(self):
+        self.most = self._inside = 0
+        self._lock = threading.Lock()
+
+    def __enter__(self):
+        with self._lock:
+            self._inside += 1
+            self.most = max(self.most, self._inside)
+
+    def __exit__(self, *exc_info):
+        with self._lock:
+            self._inside -= 1
+
+    def work(self, value=None):
+        with self:
+            time.sleep(0.0002)
+        return value
+
+
+def started(gate, **options):
+    """Submit `gate`, and return the future once its worker is inside."""
+    future = to_thread.submit(gate, **options)
+    assert gate.entered.wait(PATIENCE)
+    return future

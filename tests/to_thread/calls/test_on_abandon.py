@@ -230,9 +230,9 @@ def server():
         yield server
 
 
-def receive_within(server, callback, entered):
+def receive_within(server, callback, entered, **options):
     with socket.create_connection(server.getsockname(), PATIENCE) as sock:
-        return within(callback, lambda: entered.set() or sock.recv(1))
+        return within(callback, lambda: entered.set() or sock.recv(1), **options)
 
 
 def test_the_callback_goes_before_the_sockets(server, monkeypatch):
@@ -256,6 +256,46 @@ def test_the_callback_goes_before_the_sockets(server, monkeypatch):
         hook.open()
         settle()
     assert got == [b""]
+
+
+def test_a_callback_that_repeats_gets_more_than_one_chance(server, monkeypatch):
+    monkeypatch.setattr(_cleanup, "SOCKET_DELAY", PATIENCE)
+    entered, rounds, got = threading.Event(), [], []
+
+    def third_time_lucky():
+        rounds.append(None)
+        if len(rounds) == 3:
+            peer.send(b"x")
+
+    future = submit(
+        lambda: receive_within(server, third_time_lucky, entered, repeat_every=0.02),
+        interrupt_sockets=True,
+        discard=got.append,
+    )
+    with server.accept()[0] as peer:
+        assert entered.wait(PATIENCE)
+        future.cancel()
+        settle()
+    assert got == [b"x"]
+
+
+def test_connects_are_refused_while_the_sockets_wait(server, monkeypatch):
+    monkeypatch.setattr(_cleanup, "SOCKET_DELAY", PATIENCE)
+    gate, errors = Gate(), []
+
+    def work():
+        with on_abandon(gate.open, repeat_every=PATIENCE), socket.socket() as sock:
+            gate()
+            try:
+                sock.connect(server.getsockname())
+            except OSError as exc:
+                errors.append(type(exc))
+
+    future = submit(work, interrupt_sockets=True)
+    assert gate.entered.wait(PATIENCE)
+    future.cancel()
+    settle()
+    assert errors == [ConnectionAbortedError]
 
 
 def test_a_stuck_callback_delays_the_sockets_only_so_long(server, monkeypatch):

@@ -293,3 +293,47 @@ def test_only_interrupt_sockets_installs_the_audit_hook_and_only_once():
     for _ in range(2):
         to_thread.submit(abs, 1, interrupt_sockets=True).result()
     """) == ["asking", "hook"]
+
+
+@posix_only
+def test_a_forked_child_has_no_totals_and_no_slot_of_a_done_callback():
+    assert output("""
+    import warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+    limiter, go = to_thread.AbandonLimiter(1), threading.Event()
+    to_thread.submit(go.wait, limiter=limiter).add_done_callback(lambda _: work())
+    go.set()
+    entered.wait()
+    if (pid := os.fork()) == 0:
+        to_thread.submit(int, limiter=limiter).result(20)
+        to_thread.submit(int).result(20)
+        for source in [limiter, to_thread]:
+            print(source.statistics().total_started, flush=True)
+        os._exit(0)
+    os.waitpid(pid, 0)
+    """) == ["1", "2"]
+
+
+@posix_only
+def test_a_child_leaves_a_block_without_its_parents_callback():
+    assert output("""
+    import warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+
+    def fork(cancel):
+        with to_thread.on_abandon(work):
+            cancel()
+            entered.wait()
+            if pid := os.fork():
+                freed.set()
+            else:
+                signal.alarm(20)  # ends a deadlock
+        return os.waitpid(pid, 0)[1] if pid else os._exit(0)
+
+    async def main():
+        with trio.CancelScope() as scope:
+            cancel = functools.partial(trio.from_thread.run_sync, scope.cancel)
+            await to_thread.run_sync(fork, cancel, discard=print, wait_on_abandon=30)
+
+    trio.run(main)
+    """) == ["0"]

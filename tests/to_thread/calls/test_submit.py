@@ -20,14 +20,9 @@ from ..tools import (
     no_collector,
     no_threads,
     settle,
+    started,
     wait_for,
 )
-
-
-def started(gate, **options):
-    future = submit(gate, **options)
-    assert gate.entered.wait(PATIENCE)
-    return future
 
 
 def cause(future, timeout=PATIENCE):
