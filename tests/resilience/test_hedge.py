@@ -150,6 +150,19 @@ async def test_timeout(run, autojump_clock):
     assert (script.starts, script.now) == ([0, 2], 4)
 
 
+async def test_a_success_just_before_the_timeout_stands(run, mock_clock):
+    dropped = []
+
+    class Late(trio.abc.Instrument):
+        def task_exited(self, task):
+            mock_clock.jump(9)
+
+    trio.lowlevel.add_instrument(Late())
+    first = partial(succeed, "a")
+    assert await run(first, first, delay=1, timeout=4, discard=dropped.append) == "a"
+    assert dropped == []
+
+
 async def test_an_attempt_stopped_by_a_token_starts_nothing(run, autojump_clock):
     script, token = Script(), CancelToken()
     token.cancel("esc")

@@ -163,7 +163,7 @@ class Hedger:
 class _HedgedCall(Pacer):
     """Paces one call within its hedger's budget, and tells the hedger how it went."""
 
-    _began = _denied = _hedged = _succeeded = False
+    _began = _denied = _hedged = False
     _timed_since: float | None = None
 
     def __init__(
@@ -202,7 +202,6 @@ class _HedgedCall(Pacer):
     def ended(self, index: int, error: Exception | None) -> None:
         # Only the first attempt is timed, as it is the only one that every call makes.
         if error is None:
-            self._succeeded = True
             since = self._timed_since
             ran = None if since is None else trio.current_time() - since
             self._state.count_success(index, ran)
@@ -211,4 +210,4 @@ class _HedgedCall(Pacer):
 
     def close(self) -> None:
         if self._began:
-            self._state.end_call(self.delay, self._hedged, self._succeeded)
+            self._state.end_call(self.delay, self._hedged, self.won)

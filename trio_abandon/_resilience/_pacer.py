@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import trio
-from trio.lowlevel import ParkingLot, checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
 from .._scope._accept import Accept, check_accepted
 from .._scope._joiners import AnySuccessful
@@ -17,6 +17,7 @@ from .._scope._scope import Scope
 from .._scope._subtask import Subtask
 from .._scope._tolerance import Tolerate
 from .._scope.shortcuts._fork_all import call_or_fail
+from ._waiters import Waiters
 
 
 class NoMoreAttempts(Exception):
@@ -32,12 +33,13 @@ class Pacer(AnySuccessful):
     def __init__(self, delay: float, accept: Accept | None, tolerate: Tolerate) -> None:
         super().__init__(tolerate)
         self.delay = delay
+        self.won = False
         self._accept = accept
         self._indexes: dict[Subtask[Any], int] = {}
         self._ended: set[int] = set()
         self._to_replace: deque[Exception] = deque()  # each is owed one more attempt
         self._start_no_more = False
-        self._wakeup = ParkingLot()
+        self._wakeup = Waiters()
 
     def claim_extra(self) -> bool:
         """Take the right to start one extra attempt now, if there is one."""
@@ -59,7 +61,13 @@ class Pacer(AnySuccessful):
 
     def on_complete(self, subtask: Subtask[Any]) -> bool:
         self._end(self._indexes[subtask], subtask.exception())
-        return super().on_complete(subtask)
+        decided = super().on_complete(subtask)
+        # A lone attempt's success leaves nothing to cancel: `run` is about to return.
+        return decided and not (len(self._indexes) == 1 and self.won)
+
+    def partial_result(self) -> Any:
+        """A timeout can come between a lone attempt's success and the block's end."""
+        return self.result() if self.won else super().partial_result()
 
     def _check_value(self, accept: Accept, index: int, value: object) -> bool:
         try:
@@ -79,12 +87,13 @@ class Pacer(AnySuccessful):
             return
         self._ended.add(index)
         self.ended(index, error)
-        if error is None or issubclass(type(error), NoMoreAttempts):
+        if error is None:
+            self.won = self._start_no_more = True
+        elif issubclass(type(error), NoMoreAttempts):
             self._start_no_more = True
         else:
             self._to_replace.append(error)
-        # A winner's scope would cancel `run` anyway, but waking it costs no exception.
-        self._wakeup.unpark()
+        self._wakeup.wake_all()
 
     async def run(
         self, scope: Scope[Any], async_fns: Sequence[Callable[[], object]]
@@ -114,7 +123,7 @@ class Pacer(AnySuccessful):
         while True:
             if len(self._to_replace) == failures_refused:
                 with trio.CancelScope(deadline=deadline):
-                    await self._wakeup.park()
+                    await self._wakeup.wait()
             if self._start_no_more:
                 return False
             # The caller may have been cancelled between the wake-up and this step.

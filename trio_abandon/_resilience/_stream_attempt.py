@@ -7,21 +7,12 @@ from collections.abc import AsyncIterator, Callable
 from typing import Generic, TypeVar
 
 import trio
-from trio.lowlevel import (
-    Abort,
-    ParkingLot,
-    Task,
-    checkpoint,
-    checkpoint_if_cancelled,
-    current_task,
-    enable_ki_protection,
-    reschedule,
-    wait_task_rescheduled,
-)
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from .._util._checks import call_hook
 from .._util._errors import raise_as_is
 from ._stream_source import OpenFn, read_stream
+from ._waiters import Waiters
 
 T = TypeVar("T")
 
@@ -47,8 +38,8 @@ class StreamAttempt(Generic[T]):
         self._items: deque[T] = deque()
         self._cancel_scope = trio.CancelScope()
         self._decided = trio.Event()  # it could win, or it has failed
-        self._receivers = ParkingLot()
-        self._idle_task: Task | None = None
+        self._receivers = Waiters()
+        self._idle = Waiters()  # the attempt's own task, between two reads
         self._stopped = False
         self._ended = False
         self._complete = False  # it ended because the stream did
@@ -72,13 +63,13 @@ class StreamAttempt(Generic[T]):
                 return self._items.popleft()
             if self._complete:
                 raise StopAsyncIteration
-            if (error := self.take_error()) is not None:
-                raise_as_is(error)
             if self._ended:
+                if (error := self.take_error()) is not None:
+                    raise_as_is(error)
                 await checkpoint_if_cancelled()
                 raise trio.BrokenResourceError("the stream failed or was cancelled")
-            self._wake()
-            await self._receivers.park()
+            self._idle.wake_all()
+            await self._receivers.wait()
         raise trio.ClosedResourceError("the block of Hedger.stream() has exited")
 
     def take_error(self) -> Exception | None:
@@ -92,13 +83,8 @@ class StreamAttempt(Generic[T]):
         self._stopped = True
         self._items.clear()
         self._cancel_scope.cancel(reason)
-        self._wake()
-        self._receivers.unpark_all()
-
-    def _wake(self) -> None:
-        if self._idle_task is not None:
-            reschedule(self._idle_task)
-            self._idle_task = None
+        self._idle.wake_all()
+        self._receivers.wake_all()
 
     async def run(self) -> None:
         """Be the attempt's task. A failure is kept for `take_error`."""
@@ -124,7 +110,7 @@ class StreamAttempt(Generic[T]):
         self._ended = True
         if self._complete or self._error is not None:
             self._decided.set()
-        self._receivers.unpark_all()
+        self._receivers.wake_all()
 
     async def _read(self, iterator: AsyncIterator[T]) -> None:
         could_win = False
@@ -163,10 +149,5 @@ class StreamAttempt(Generic[T]):
     async def _wait_until_asked(self) -> None:
         # Only `receive` and `stop` end this wait. A generator's own cancel scopes stay
         # open around it, and their `Cancelled` belongs in the generator's next step.
-        self._receivers.unpark_all()
-        self._idle_task = current_task()
-        await wait_task_rescheduled(_refuse_abort)
-
-
-def _refuse_abort(raise_cancel: object) -> Abort:
-    return Abort.FAILED
+        self._receivers.wake_all()
+        await self._idle.wait(cancellable=False)
