@@ -3,12 +3,13 @@
 import gc
 import statistics
 import tracemalloc
+from contextlib import suppress
 from functools import partial
 
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from trio_abandon import CancelToken, open_scope
+from trio_abandon import CancelToken, Joiner, ScopeFailed, open_scope
 
 from .harness import measure, report
 
@@ -25,6 +26,17 @@ async def subtasks(count):
     async with open_scope() as scope:
         for _ in range(count):
             scope.fork(trio.lowlevel.checkpoint)
+
+
+async def shared_failures(count):
+    async def fail():
+        raise error
+
+    error = OSError()
+    with suppress(ScopeFailed):
+        async with open_scope(Joiner.any_successful()) as scope:
+            for index in range(count):
+                scope.fork(fail, name=str(index))
 
 
 async def callbacks(count):
@@ -48,10 +60,10 @@ async def bridged_scopes(count):
 
 
 async def growth():
-    kinds = [bare_tasks, subtasks, callbacks, bridged_scopes]
+    kinds = [bare_tasks, subtasks, shared_failures, callbacks, bridged_scopes]
     times = await measure(
         {(kind, n): partial(kind, n) for kind in kinds for n in (SMALL, LARGE)},
-        rounds=5,
+        rounds=3,
     )
     bare = None
     for kind in kinds:

@@ -77,15 +77,15 @@ async def enter_cancel_scopes():
 async def run():
     for count, calls, aioresult_target in [(3, 300, None), (3000, 1, 1)]:
         rivals = {
-            "nursery": (partial(fan_out_by_hand, trio.open_nursery, count), 1.25),
-            "anyio": (partial(fan_out_by_hand, anyio.create_task_group, count), 0.65),
+            "nursery": (partial(fan_out_by_hand, trio.open_nursery, count), 1.2),
+            "anyio": (partial(fan_out_by_hand, anyio.create_task_group, count), 0.6),
             "aioresult": (partial(fan_out_aioresult, count), aioresult_target),
         }
         ours = partial(fan_out, count)
         await compare(f"fan-out of {count:,}", ours, rivals, calls=calls)
     rivals = {
-        "nursery": (partial(race_by_hand, trio.open_nursery), 1.25),
-        "anyio": (partial(race_by_hand, anyio.create_task_group), 0.65),
+        "nursery": (partial(race_by_hand, trio.open_nursery), 1.2),
+        "anyio": (partial(race_by_hand, anyio.create_task_group), 0.6),
     }
     await compare("race of 2", partial(race, *RACERS), rivals, calls=300)
     await compare(

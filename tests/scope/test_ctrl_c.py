@@ -11,6 +11,7 @@ import trio
 
 from trio_abandon import (
     Joiner,
+    Rejected,
     Scope,
     SubtaskState,
     gather,
@@ -158,3 +159,53 @@ async def test_ctrl_c_cannot_land_between_a_shortcuts_block_and_its_return(
     monkeypatch.setattr(Scope, "result", result)
     await shortcut(succeed)
     assert protected == [True]
+
+
+@pytest.mark.parametrize("kind", ["sync", "async", "async behind a lambda"])
+async def test_a_discard_that_ctrl_c_interrupts_is_not_called_again(kind):
+    def interrupted(value):
+        calls.append(value)
+        raise KeyboardInterrupt
+
+    async def interrupted_async(value):
+        interrupted(value)
+
+    discard = {
+        "sync": interrupted,
+        "async": interrupted_async,
+        "async behind a lambda": lambda value: interrupted_async(value),
+    }[kind]
+    calls = []
+    with pytest.raises(KeyboardInterrupt):
+        async with open_scope(discard=discard) as scope:
+            await scope.fork(succeed, "value").wait_done()
+            scope.cancel()
+    assert calls == ["value"]
+
+
+async def test_the_users_code_is_open_to_ctrl_c_under_every_option():
+    def look(value=None):
+        protected.append(trio.lowlevel.currently_ki_protected())
+
+    async def look_async(value=None):
+        look()
+
+    protected = []
+    with pytest.RaisesGroup(Rejected):
+        await race(look_async, accept=look, discard=look_async)
+    assert protected == [False] * 3
+
+
+@pytest.mark.parametrize("beside", [[], [OSError()]])
+async def test_an_exit_from_on_complete_ends_its_subtask_once(beside):
+    class Exits(Joiner):
+        def on_complete(self, subtask):
+            raise BaseExceptionGroup("", [SystemExit(), *beside])
+
+    discarded = []
+    with pytest.raises(BaseExceptionGroup) as caught:
+        async with open_scope(Exits(), discard=discarded.append) as scope:
+            scope.fork(succeed, "value")
+    assert caught.group_contains(SystemExit)
+    assert caught.group_contains(OSError) == bool(beside)
+    assert (discarded, scope.statistics().running) == (["value"], 0)

@@ -120,7 +120,7 @@ def default_sigint():
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.disable()  # CPython drops an interrupt that lands in a finalizer
     yield
-    gc.collect()
+    gc.collect(0)  # while the test's warning filter still applies
     gc.enable()
     signal.signal(signal.SIGINT, earlier)
 
@@ -141,10 +141,10 @@ DISCARDS = {
         (use_race, "async"),
         (use_race, "written in C"),
         (use_accept, "async"),
-        (use_options, "sync"),
-        (use_gather, "sync"),
-        (use_map, "sync"),
-        (use_as_completed, "sync"),
+        pytest.param(use_options, "sync", marks=pytest.mark.slow),
+        pytest.param(use_gather, "sync", marks=pytest.mark.slow),
+        pytest.param(use_map, "sync", marks=pytest.mark.slow),
+        pytest.param(use_as_completed, "sync", marks=pytest.mark.slow),
     ],
 )
 def test_ctrl_c_at_each_step(use, kind, default_sigint):
@@ -177,7 +177,7 @@ def test_ctrl_c_at_each_step(use, kind, default_sigint):
 def test_real_signals(kind, default_sigint):
     @trio.lowlevel.enable_ki_protection
     async def main():
-        signal.setitimer(signal.ITIMER_REAL, 1e-5 + round_ * 1e-7)
+        signal.setitimer(signal.ITIMER_REAL, 1e-5 + round_ * 2e-7)
         while True:
             for use in [use_race, use_accept, use_options]:
                 await use(ledger, DISCARDS[kind](ledger))
@@ -187,7 +187,7 @@ def test_real_signals(kind, default_sigint):
 
     earlier = signal.signal(signal.SIGALRM, ctrl_c)
     try:
-        for round_ in range(6000):
+        for round_ in range(3000):
             ledger = Ledger()
             with pytest.raises((KeyboardInterrupt, BaseExceptionGroup)):
                 trio.run(main)

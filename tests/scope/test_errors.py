@@ -3,6 +3,7 @@
 import pickle
 import traceback
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import trio
@@ -15,6 +16,7 @@ from trio_abandon import (
     SubtaskState,
     TokenCancelled,
     gather,
+    hedge,
     open_scope,
 )
 
@@ -259,3 +261,18 @@ async def test_a_losers_cancelled_group_does_not_wrap_scope_failed(autojump_cloc
         async with open_scope() as scope:
             scope.fork(loser)
             scope.fork(fail, OSError(), 1)
+
+
+async def test_a_bad_argument_is_not_lost_beside_a_fatal_failure(autojump_clock):
+    error = OSError()
+    stuck = partial(fail_in_cleanup, BaseExceptionGroup("", [SystemExit(), error]))
+    with pytest.raises(BaseExceptionGroup) as caught:
+        await hedge(stuck, dict, delay=1)
+    assert caught.group_contains(OSError)
+    assert caught.group_contains(TypeError, match="must be an async function")
+
+
+async def test_a_bad_argument_is_raised_and_not_logged_too(caplog):
+    with pytest.raises(TypeError):
+        await gather(dict)
+    assert logged(caplog) == []

@@ -120,3 +120,12 @@ async def test_the_error_is_freed_without_the_collector():
     finally:
         gc.enable()
     assert ref() is None
+
+
+def test_nesting_deeper_than_the_recursion_limit():
+    group = error = OSError()
+    for _ in range(1500):
+        group = ScopeFailed("", [group])
+    with pytest.raises(OSError) as caught, unwrap_failure():
+        raise group
+    assert caught.value is error

@@ -24,12 +24,15 @@ class _Failure(NamedTuple):
 class Failures:
     """Others may read the attributes, and leave changing them to the methods."""
 
-    #: The block raises `ScopeFailed`, whatever the joiner would say.
-    fatal = False
-    #: A shortcut's bad argument, which the block raises ungrouped.
-    bad_argument: Exception | None = None
+    __slots__ = ("_kept", "bad_argument", "fatal", "found")
 
     def __init__(self) -> None:
+        #: Whether anything has ever been added.
+        self.found = False
+        #: The block raises `ScopeFailed`, whatever the joiner would say.
+        self.fatal = False
+        #: A shortcut's bad argument, which the block raises ungrouped.
+        self.bad_argument: Exception | None = None
         # In the order that they happened. A subtask's is kept under the subtask.
         self._kept: dict[object, _Failure] = {}
 
@@ -38,17 +41,21 @@ class Failures:
     ) -> None:
         where = f"subtask {subtask.name!r}"
         self._kept[subtask] = _Failure(error, where, True, late, routine)
+        self.found = True
 
     def add_fatal(self, error: Exception, where: str) -> None:
         """Keep an error of the body or a hook, on which no joiner gets a say."""
         self._kept[object()] = _Failure(error, where, in_subtask=False)
-        self.fatal = True
+        self.found = self.fatal = True
 
     def make_fatal(self) -> None:
         self.fatal = True
 
     def add_bad_argument(self, error: Exception) -> None:
+        # Kept with the rest too, in case a fatal error comes to outrank it.
+        self._kept["argument"] = _Failure(error, "a call", in_subtask=False, late=True)
         self.bad_argument = error
+        self.found = True
 
     def forget(self, subtask: Subtask[Any]) -> None:
         self._kept.pop(subtask, None)
@@ -57,10 +64,8 @@ class Failures:
         """Whether any came before the scope stopped."""
         return not all(each.late for each in self._kept.values())
 
-    def is_empty(self) -> bool:
-        return not self._kept and self.bad_argument is None
-
     def take_bad_argument(self) -> Exception | None:
+        del self._kept["argument"]
         error, self.bad_argument = self.bad_argument, None
         return error
 

@@ -118,7 +118,7 @@ class Joiner(Generic[T, R_co]):
 
 def check_verdict(hook: object, verdict: object) -> None:
     """Refuse the true result of a hook whose body never ran, as under a decorator."""
-    if type(verdict) in (CoroutineType, GeneratorType, AsyncGeneratorType):
+    if isinstance(verdict, (CoroutineType, GeneratorType, AsyncGeneratorType)):
         if isinstance(verdict, CoroutineType):
             verdict.close()  # or "never awaited" would follow this error
         raise TypeError(
@@ -151,9 +151,11 @@ class AllSuccessful(Joiner[Any, list[Any]]):
         return subtask._state is FAILED
 
     def result(self) -> list[Any]:
-        values = [each._payload for each in self._subtasks if each._state is SUCCEEDED]
-        if len(values) < len(self._subtasks):
-            raise NoResult("not every subtask succeeded")
+        values = []
+        for subtask in self._subtasks:
+            if subtask._state is not SUCCEEDED:
+                raise NoResult("not every subtask succeeded")
+            values.append(subtask._payload)
         return values
 
 

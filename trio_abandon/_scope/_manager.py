@@ -30,6 +30,21 @@ open_scopes: dict[trio.Nursery, ScopeManager] = {}
 class ScopeManager:
     """The context manager that `open_scope` returns."""
 
+    __slots__ = (
+        "_failures",
+        "_joiner",
+        "_limiter",
+        "_name",
+        "_nursery",
+        "_nursery_manager",
+        "_scope",
+        "_stopper",
+        "_timeout",
+        "_token",
+        "_values",
+        "_why_no_answer",
+    )
+
     def __init__(
         self,
         joiner: Joiner[Any, Any],
@@ -99,6 +114,8 @@ class ScopeManager:
             if isinstance(exc, GeneratorExit) and _holds_only(error, exc):
                 error = exc  # or closing an async generator would fail
         del open_scopes[self._nursery]
+        if self._token is not None:
+            self._stopper.close()
 
         answer, unused = NOTHING, None
         try:
@@ -115,7 +132,7 @@ class ScopeManager:
             error is not None
             or answer is NOTHING
             or self._token is not None
-            or not failures.is_empty()
+            or failures.found
         ):
             error = self._choose_error(error, answered=answer is not NOTHING)
         if self._values is not None:

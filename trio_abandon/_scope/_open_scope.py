@@ -8,8 +8,7 @@ from typing import Any, TypeVar, overload
 from .._cancel._token import CancelToken
 from .._util._checks import check_hook, check_number, check_type
 from .._util._errors import safe_repr
-from ._discard import DISCARD_TIMEOUT as DISCARD_TIMEOUT
-from ._discard import Discard
+from ._discard import DISCARD_TIMEOUT, Discard
 from ._joiners import Joiner
 from ._manager import ScopeManager
 from ._manager import open_scopes as open_scopes

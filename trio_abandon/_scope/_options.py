@@ -19,7 +19,7 @@ from ._types import NOTHING, Coro, Limiter
 
 
 @enable_ki_protection
-async def run_with_options(
+async def with_options(
     coro: Coro,
     name: str,
     token: CancelToken | None,
@@ -42,7 +42,6 @@ async def run_with_options(
                     await checkpoint_if_cancelled()
                 if token is None or not token.cancelled:
                     value = await await_interruptibly(lambda: coro)
-        coro.close()  # it may never have started
         if accept is not None and value is not NOTHING:
             call_interruptibly(check_accepted, accept, value)
     except BaseException:
@@ -50,4 +49,6 @@ async def run_with_options(
         if values is not None and value is not NOTHING:
             await values.discard(value, name)
         raise
+    finally:
+        coro.close()  # it may never have started
     return value

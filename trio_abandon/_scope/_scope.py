@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, CoroutineType
 from typing import Any, Generic, TypeVar, TypeVarTuple, cast, final
 
 import trio
@@ -30,10 +30,10 @@ from ._accept import Accept
 from ._errors import NoResult
 from ._failures import Failures
 from ._joiners import Joiner, check_verdict
-from ._options import run_with_options
+from ._options import with_options
 from ._owned_values import OwnedValues
 from ._stopper import Stopper, find_interrupt
-from ._subtask import CANCELLED, FAILED, RUNNING, SUCCEEDED, Subtask, coroutine_name
+from ._subtask import CANCELLED, FAILED, RUNNING, SUCCEEDED, Subtask
 from ._types import NOTHING, Coro, Limiter
 
 T = TypeVar("T")
@@ -143,14 +143,18 @@ class Scope(Generic[R_co]):
             check_type("name", name, str)
         if token is not None:
             check_type("token", token, CancelToken)
-        if self._is_open():
-            coro = call_async("async_fn", async_fn, args)
-            if name is None:
-                name = coroutine_name(coro, async_fn)
-            return self._start(Subtask(name), coro, token)
-        check_callable("async_fn", async_fn)
-        self._forked += 1
-        return self._turn_away(Subtask(name_of(async_fn) if name is None else name))
+        if not self._is_open():
+            check_callable("async_fn", async_fn)
+            self._forked += 1
+            name = name_of(async_fn) if name is None else name
+            return self._mark_cancelled(Subtask(name))
+        coro = call_async("async_fn", async_fn, args)
+        if name is None:
+            # The coroutine's name sees through a `lambda`.
+            name = (
+                coro.__qualname__ if type(coro) is CoroutineType else name_of(async_fn)
+            )
+        return self._start(Subtask(name), coro, token)
 
     # For the shortcuts and the hedges. Call these under Ctrl-C protection.
 
@@ -176,22 +180,20 @@ class Scope(Generic[R_co]):
         """Run `coro` as `subtask`, unless the scope has stopped since `_is_open`."""
         stopper = self._stopper
         self._forked += 1
-        if stopper.cause is None:
-            try:
-                if verdict := self._joiner.on_fork(subtask):
-                    check_verdict(self._joiner.on_fork, verdict)
-                    stopper.stop("joiner", f"subtask {subtask.name!r} was forked")
-            except Exception as exc:
-                self._fail(exc, "the joiner's on_fork")
+        try:
+            if stopper.cause is None and (verdict := self._joiner.on_fork(subtask)):
+                check_verdict(self._joiner.on_fork, verdict)
+                stopper.stop("joiner", f"subtask {subtask._name!r} was forked")
+        except Exception as exc:
+            self._fail(exc, "the joiner's on_fork")
         if stopper.cause is not None:
             coro.close()
-            return self._turn_away(subtask)
-        wrapped = coro
+            return self._mark_cancelled(subtask)
         if token is not None or accept is not None or self._limiter is not None:
-            wrapped = run_with_options(
-                coro, subtask.name, token, self._limiter, accept, self._values
+            coro = with_options(
+                coro, subtask._name, token, self._limiter, accept, self._values
             )
-        runner = self._run(subtask, coro, wrapped)
+        runner = self._run(subtask, coro)
         runner.send(None)
         self._nursery.start_soon(_identity, runner, name=subtask._name)
         self._running += 1
@@ -217,7 +219,7 @@ class Scope(Generic[R_co]):
 
     def _end_body(self) -> None:
         self._body_done = True
-        if not self._running:
+        if self._stopper.watching and not self._running:
             self._stopper.stop_watching()
 
     def _close(self, answer: Any, why_no_answer: str) -> None:
@@ -227,12 +229,12 @@ class Scope(Generic[R_co]):
 
     # The life of a subtask.
 
-    def _turn_away(self, subtask: Subtask[T]) -> Subtask[T]:
-        subtask._end(CANCELLED, None)
+    def _mark_cancelled(self, subtask: Subtask[T]) -> Subtask[T]:
+        subtask._state = CANCELLED
         self._cancelled += 1
         return subtask
 
-    async def _run(self, subtask: Subtask[Any], coro: Coro, wrapped: Coro) -> None:
+    async def _run(self, subtask: Subtask[Any], coro: Coro) -> None:
         # This frame is open to Ctrl-C: protecting it would protect the user's code
         # under it too, and a second frame to undo that costs every subtask time and
         # memory. An interrupt before the `try` would leave the subtask RUNNING for
@@ -240,73 +242,70 @@ class Scope(Generic[R_co]):
         # the `await`, CPython runs no signal handler before the protected call.
         try:
             await _PAUSE
-            self._returned(subtask, await wrapped)
+            self._finish(subtask, await coro)
         except BaseException as exc:
-            self._raised(subtask, coro, wrapped, exc)
+            self._raised(subtask, coro, exc)
 
     @enable_ki_protection
-    def _returned(self, subtask: Subtask[Any], value: object) -> None:
-        stopper = self._stopper
-        if stopper.watching:
-            stopper.poll()
-        if value is NOTHING:
-            self._turn_away(subtask)
-        elif self._values is not None and stopper.cause is not None:
-            # It is bound for `discard`, so no partial result may count it.
-            subtask._end(CANCELLED, value)
-            self._cancelled += 1
-        else:
-            subtask._end(SUCCEEDED, value)
-        if self._values is not None and value is not NOTHING:
-            self._values.add(subtask)
-        self._finish(subtask, value is not NOTHING)
-
-    @enable_ki_protection
-    def _raised(
-        self, subtask: Subtask[Any], coro: Coro, wrapped: Coro, exc: BaseException
-    ) -> None:
+    def _raised(self, subtask: Subtask[Any], coro: Coro, exc: BaseException) -> None:
+        coro.close()  # it may never have started
         failure, passing = self._stopper.split(exc)
-        if subtask._state is not RUNNING:  # it came out of `_returned`
+        if subtask._state is RUNNING:
             if failure is not None:
-                self._fail(failure, "the joiner's on_complete")
-        elif failure is None:
-            self._turn_away(subtask)
-            self._finish(subtask, False)
-        else:
-            if find_interrupt(passing) is not None:
-                self._failures.make_fatal()  # a failure beside Ctrl-C is raised too
-            subtask._end(FAILED, failure)
-            self._failed += 1
-            late = self._stopper.cause is not None
-            routine = not late or self._joiner._tolerates(failure)
-            self._failures.add(subtask, failure, late=late, routine=routine)
-            self._finish(subtask, True)
-        wrapped.close()  # they may never have started
-        coro.close()
+                self._mark_failed(subtask, failure, passing)
+            self._finish(subtask, NOTHING)
+        elif failure is not None:  # it came out of `_finish`, beside an interrupt
+            self._fail(failure, "the joiner's on_complete")
         if passing is not None:
             try:
                 raise passing
             finally:
                 del passing, exc  # this frame is in the traceback: leave no cycle
 
-    def _finish(self, subtask: Subtask[Any], has_outcome: bool) -> None:
+    def _mark_failed(
+        self, subtask: Subtask[Any], failure: Exception, beside: BaseException | None
+    ) -> None:
+        subtask._state = FAILED
+        subtask._payload = failure
+        self._failed += 1
+        late = self._stopper.cause is not None
+        routine = not late or self._joiner._tolerates(failure)
+        self._failures.add(subtask, failure, late=late, routine=routine)
+        if find_interrupt(beside) is not None:
+            self._failures.make_fatal()  # so that it is raised with the interrupt
+
+    @enable_ki_protection
+    def _finish(self, subtask: Subtask[Any], value: object) -> None:
         stopper = self._stopper
+        if stopper.watching:
+            stopper.poll()
+        if value is not NOTHING:
+            subtask._state = SUCCEEDED
+            subtask._payload = value
+            if self._values is not None:
+                self._values.add(subtask)
+                if stopper.cause is not None:
+                    # It is bound for `discard`, so no partial result may count it.
+                    self._mark_cancelled(subtask)
+        elif subtask._state is RUNNING:
+            self._mark_cancelled(subtask)
         try:
             if (
-                has_outcome
-                and stopper.cause is None
+                stopper.cause is None
+                and subtask._state is not CANCELLED
                 and (verdict := self._joiner.on_complete(subtask))
             ):
                 check_verdict(self._joiner.on_complete, verdict)
-                verb = "failed" if subtask._state is FAILED else "succeeded"
+                verb = "failed" if value is NOTHING else "succeeded"
                 stopper.stop("joiner", f"subtask {subtask._name!r} {verb}")
         except Exception as exc:
             self._fail(exc, "the joiner's on_complete")
         finally:
             self._running -= 1  # only now, so that `on_complete` may still fork
-            if self._body_done and not self._running:
+            if stopper.watching and self._body_done and not self._running:
                 stopper.stop_watching()
-            subtask._wake_waiters()  # unless stopping the scope has cancelled them
+            if subtask._done is not None:
+                subtask._done.set()
 
 
 #: The code of the outermost frame of every subtask.

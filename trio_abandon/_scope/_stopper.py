@@ -24,7 +24,7 @@ class Stopper:
     #: The first cause stays. It is None while the scope goes on.
     cause: Cause | None
     reason: object
-    #: Whether `poll` has anything to look for.
+    #: Whether `poll` has anything to look for. Hot paths test it to save the call.
     watching: bool
 
     __slots__ = ("_cancel_scope", "_listener", "_token", "cause", "reason", "watching")
@@ -69,6 +69,9 @@ class Stopper:
     def stop_watching(self) -> None:
         """The body and the subtasks have ended, so nothing can time out any more."""
         self.watching = False
+
+    def close(self) -> None:
+        """Let go of the token, which may outlive the scope."""
         if self._listener is not None:
             self._listener.close()
             self._listener = None
@@ -85,7 +88,8 @@ class Stopper:
 
         The scope's own cancellation is neither. Ctrl-C and its like stop the scope.
         """
-        self.poll()
+        if self.watching:
+            self.poll()
         if self.cause is not None and type(exc) is trio.Cancelled:
             return None, None  # how every loser ends; a short cut to the same answer
         rest: BaseException | None = exc

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import enum
-from types import CoroutineType
 from typing import Any, Generic, TypeVar, cast
 
 import trio
 from outcome import Error, Value
 
-from .._util._checks import name_of
 from ._errors import NoResult
-from ._types import Coro
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -29,7 +26,7 @@ class SubtaskState(enum.Enum):
     CANCELLED = enum.auto()
 
 
-# Looking a member up on its enum is slow enough to show in a fan-out.
+# Looking a member up on its enum is slow enough to show in the fan-out benchmarks.
 RUNNING = SubtaskState.RUNNING
 SUCCEEDED = SubtaskState.SUCCEEDED
 FAILED = SubtaskState.FAILED
@@ -41,6 +38,7 @@ _DISCARDED: Any = object()
 class Subtask(Generic[T_co]):
     """The handle that `Scope.fork` returns."""
 
+    # A record: its scope writes the fields, and the built-in joiners read them.
     __slots__ = ("__weakref__", "_done", "_name", "_payload", "_state")
 
     def __init__(self, name: str) -> None:
@@ -99,21 +97,6 @@ class Subtask(Generic[T_co]):
             self._done = trio.Event()
         await self._done.wait()
 
-    def _end(self, state: SubtaskState, payload: object) -> None:
-        self._state = state
-        self._payload = payload
-
-    def _wake_waiters(self) -> None:
-        if self._done is not None:
-            self._done.set()
-
     def _take_for_discard(self) -> Any:
         value, self._payload = self._payload, _DISCARDED
         return value
-
-
-def coroutine_name(coro: Coro, async_fn: object) -> str:
-    """Name a subtask after its coroutine, which sees through a ``lambda``."""
-    if type(coro) is CoroutineType:
-        return coro.__qualname__
-    return name_of(async_fn)

@@ -72,9 +72,12 @@ def _is_only_cancelled(exc: BaseException) -> bool:
 
 
 def _failures(exc: BaseException) -> Iterator[BaseException]:
-    group = _scope_failed_in(exc)
-    if group is None:
-        yield exc
-    else:
-        for each in group.exceptions:
-            yield from _failures(each)
+    """List them in order. Scopes can nest deeper than Python can recurse."""
+    stack = [exc]
+    while stack:
+        exc = stack.pop()
+        group = _scope_failed_in(exc)
+        if group is None:
+            yield exc
+        else:
+            stack += reversed(group.exceptions)

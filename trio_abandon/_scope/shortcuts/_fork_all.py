@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Sequence
+from types import CoroutineType
 from typing import Any, NoReturn
 
 from trio.lowlevel import enable_ki_protection
@@ -11,7 +12,7 @@ from trio.lowlevel import enable_ki_protection
 from ..._util._checks import call_async, name_of
 from .._accept import Accept
 from .._scope import Scope
-from .._subtask import Subtask, coroutine_name
+from .._subtask import Subtask
 from .._types import Coro
 
 
@@ -20,7 +21,6 @@ def fork_all(
     scope: Scope[Any],
     async_fns: Sequence[Callable[[], object]],
     accept: Accept | None = None,
-    first_index: int = 0,
 ) -> None:
     """Fork every function, or none of them if calling one raises."""
     if not scope._is_open():
@@ -34,7 +34,7 @@ def fork_all(
             coro.close()
         scope._abort(exc)
         return
-    for index, coro in enumerate(coros, first_index):
+    for index, coro in enumerate(coros):
         scope._start(Subtask(indexed_name(coro, index)), coro, None, accept)
 
 
@@ -59,17 +59,19 @@ def call_or_fail(
     async_fn: Callable[..., object],
     args: tuple[object, ...],
     index: int,
+    known_good: bool = False,
 ) -> tuple[Coro, str] | None:
     """Make the coroutine and the name of one subtask in a series.
 
     Earlier subtasks may be running, so an error from the call is this subtask's own
-    failure. But if the very first call shows that `async_fn` is not async, or does not
-    take `args`, that is a bad argument: it aborts the scope, and the result is None.
+    failure. But if `async_fn` is not async, or does not take `args`, and is not
+    `known_good` from earlier calls, that is a bad argument: it aborts the scope, and
+    the result is None.
     """
     try:
         coro = call_async(argument, async_fn, args)
     except Exception as exc:
-        if index == 0 and _is_wrong_call(exc):
+        if not known_good and _is_wrong_call(exc):
             scope._abort(exc)
             return None
         return _fail(exc), f"{name_of(async_fn)}[{index}]"
@@ -87,4 +89,5 @@ async def _fail(exc: Exception) -> NoReturn:
 
 
 def indexed_name(coro: Coro, index: int) -> str:
-    return f"{coroutine_name(coro, coro)}[{index}]"
+    name = coro.__qualname__ if type(coro) is CoroutineType else name_of(coro)
+    return f"{name}[{index}]"

@@ -101,7 +101,9 @@ class ItemForker:
     @enable_ki_protection
     def _fork(self, scope: Scope[Any], item: object, index: int) -> None:
         if scope._is_open():
-            call = call_or_fail(scope, "async_fn", self._async_fn, (item,), index)
+            call = call_or_fail(
+                scope, "async_fn", self._async_fn, (item,), index, known_good=index > 0
+            )
             if call is not None:
                 coro, name = call
                 self.slots_taken += 1

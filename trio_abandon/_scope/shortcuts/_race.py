@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from trio.lowlevel import enable_ki_protection
 
@@ -43,7 +43,8 @@ async def race(
         AnySuccessful(tolerate), timeout=timeout, token=token, discard=discard
     ) as scope:
         fork_all(scope, async_fns, accept)
-    return cast("T", scope.result())
+    winner: T = scope.result()
+    return winner
 
 
 def race_rules(
