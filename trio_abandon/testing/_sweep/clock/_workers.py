@@ -158,9 +158,7 @@ def _is_starting(call: Call) -> bool:
 
 def _is_over(call: Call) -> bool:
     done = bool(call.done.get())
-    if isinstance(call, Operation) and call.begun.get():
-        return done and bool(call.ready.get())
-    return done
+    return done and (not isinstance(call, Operation) or bool(call.ready.get()))
 
 
 def _is_any_thread_in(code: CodeType) -> bool:
