@@ -2,16 +2,13 @@
 
 ::
 
-    enter()          admit()            work()          worker ends
-    ------> WAITING --------> ADMITTED -------> RUNNING -----------> FINISHED
-               |                 |               |   ^                |     |
-               |  withdraw() or  |     abandon() |   | resume()       |     |
-               |  abandon()      |               v   |      abandon() |     | take()
-               |                 |             ABANDONED              v     |
-               |                 |                 +--------------> CLEANING|
-               |                 |                   worker ends      |     |
-               v                 v                          hooks end v     v
-               +-----------------+------------------------------------ CLOSED
+  enter()         admit()           work()         worker ends         take()
+  ------> WAITING ------> ADMITTED -------> RUNNING ---------> FINISHED -----> CLOSED
+             |               |               |   ^                |              ^
+             +-------+-------+     abandon() |   | resume()       | abandon()    |
+                     | abandon(),            v   |                v              |
+                     v withdraw()          ABANDONED ---------> CLEANING --------+
+                   CLOSED                           worker ends          hooks end
 
 The caller and the worker race at every arrow, so each move is one step under `lock`.
 Whoever loses a race learns it there, and a result gets one owner.
@@ -41,9 +38,8 @@ from ..._util._fork import reset_in_child
 from .._sockets._watch import SocketWatch
 from ._cleanup import Cleanup
 from ._hooks import NO_HOOKS, Hooks
-from ._hooks import forget_event_loop as forget_event_loop
 from ._interrupt import due_blocks, open_blocks
-from ._reports import abandonments, log_abandoned
+from ._reports import abandonments, log_abandoned, may_be_lost_connection
 from ._slots import OnTurn, Slots, forget_parent, lock, process_totals
 
 
@@ -201,8 +197,8 @@ class Call:
     def abandon(self, reason: object, origin: str) -> bool:
         """Leave the call to itself, without blocking. False if already settled."""
         record, token = Cancellation.now(reason, origin), self.token
-        if (context := self.context) is None:
-            context = contextvars.copy_context()
+        saved = self.context
+        context = contextvars.copy_context() if saved is None else saved
         with lock:
             state, cleanup = self._state, None
             if state in (_ABANDONED, _CLEANING, _CLOSED):
@@ -231,7 +227,12 @@ class Call:
         if cleanup is not None and abandonments.isEnabledFor(logging.INFO):
             # Last, because a handler may need a lock that the stuck worker holds.
             log = partial(log_abandoned, self.name, self.age(), record.text)
-            self._report(partial(context.copy().run, log))
+            log = partial(context.copy().run, log)
+            if saved is not None and in_signal_handler():
+                # The code that it has interrupted may be halfway through a log handler.
+                self.done.add(log, lambda _: log())
+            else:
+                self._report(log)
         return True
 
     def _begin_cleanup(self, context: contextvars.Context) -> Cleanup:
@@ -250,11 +251,7 @@ class Call:
         return cleanup
 
     def _report(self, log: Callable[[], None]) -> None:
-        if in_signal_handler():
-            # The code that it has interrupted may be halfway through a log handler.
-            self.done.add(object(), lambda _: log())
-        else:
-            log()
+        log()
 
     def resume(self) -> None:
         """Undo `abandon`, if the worker still runs and there were no hooks to fire."""
@@ -355,27 +352,17 @@ class Call:
         if self._done is not None:
             self._done.set(True)
 
-    # Whether an error is news.
+    # Telling an interrupt's error from a failure.
 
     def blame_interrupt(self, error: BaseException) -> None:
         self._interrupt_error = error
 
     def caused(self, error: BaseException) -> bool:
-        """Whether `error` comes of a socket that we shut down, or of a block's hook.
-
-        Each client has errors of its own for a lost connection. One of Python's that is
-        not about I/O, such as a `KeyError`, is more likely a bug.
-        """
-        if error is self._interrupt_error:
-            return True
-        kind = type(error)
-        return (
+        """Whether `error` comes of a socket that we shut down, or of a block's hook."""
+        return error is self._interrupt_error or (
             self._sockets is not None
             and self._sockets.has_interrupted
-            and (
-                issubclass(kind, (OSError, EOFError))
-                or kind.__module__ not in ("builtins", "trio", "trio_abandon")
-            )
+            and may_be_lost_connection(error)
         )
 
     # For whoever looks on.

@@ -22,6 +22,16 @@ def log_abandoned(name: str, age: float, reason: str) -> None:
     )
 
 
+def may_be_lost_connection(error: BaseException) -> bool:
+    """Each client has its own errors for that. A `KeyError` is more likely a bug."""
+    kind = type(error)
+    return issubclass(kind, (OSError, EOFError)) or kind.__module__ not in (
+        "builtins",
+        "trio",
+        "trio_abandon",
+    )
+
+
 def log_interrupted(name: str, error: BaseException) -> None:
     """Log an error that only shows that an interrupt worked, on one line."""
     if logger.isEnabledFor(logging.INFO):

@@ -122,7 +122,8 @@ class Operation(Call):
         if self._drains:
             # The stuck file may be the one that the log goes to, as stderr often is.
             # Logging now would then block the task that is trying to leave.
-            self.ready.add(object(), lambda _: log())
+            # One key, so that a task that polls the write piles up no lines.
+            self.ready.add("log", lambda _: log())
         else:
             log()
 

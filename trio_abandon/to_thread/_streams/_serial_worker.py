@@ -18,8 +18,7 @@ from ..._util._checks import call_sync, require_trio
 from ..._util._errors import safe_repr
 from ..._util._fork import reset_in_child
 from ..._util._log import log_error
-from .._calls._call import forget_event_loop
-from .._calls._hooks import NO_HOOKS, Hooks
+from .._calls._hooks import NO_HOOKS, Hooks, forget_event_loop
 from .._calls._reports import log_interrupted
 from ._abandon_hook import AbandonHook
 from ._operation import Operation
