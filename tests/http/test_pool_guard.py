@@ -360,6 +360,23 @@ async def test_a_request_that_lost_its_idle_connection_is_cancelled_in_the_queue
                 scopes[lead <= 0].cancel()
 
 
+async def test_a_request_is_cancelled_just_as_another_fills_the_pool(connect):
+    async def post_after(count):
+        await ticks(count)
+        await client.post("/")
+
+    async with serve(hello) as server, connect(server, 1) as client:
+        for cancel, arrive in [*itertools.product(range(4), range(4))] * 3:
+            await client.post("/")
+            scope = trio.CancelScope()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(in_scope, scope, client.post, "/")
+                nursery.start_soon(post_after, arrive)
+                await ticks(cancel)
+                scope.cancel()
+            assert scope.cancelled_caught
+
+
 @pytest.mark.slow
 async def test_2000_streaming_calls_with_random_cancellation(connect):
     rng, numbers = random.Random(0), iter(range(2000))

@@ -19,6 +19,7 @@ idle connection, and need neither.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -72,7 +73,7 @@ class PoolGuard:
         self._size = size
         self._open = 0  # requests that want a connection, or have not given it back
         self._unwatched: set[_Request] = set()
-        self._leaving = 0
+        self._holds = 0
         self._held_back = ParkingLot()
         # One at a time: a request that leaves may itself free a slot.
         self._exit = trio.StrictFIFOLock()
@@ -106,19 +107,16 @@ class PoolGuard:
         Whatever cancels the task must cancel that nursery too.
         """
         await checkpoint_if_cancelled()
-        while self._leaving:  # a new request makes the pool assign slots
+        while self._must_wait():
             await self._held_back.park()
         nursery = nursery or current_task().parent_nursery
         assert nursery is not None
         request = _Request(self, nursery, users_trace)
         self._open += 1
-        self._unwatched.add(request)
         if self._open > self._size:
-            # This one may take an idle connection that an earlier one was promised,
-            # so any that has not begun to send may be the one to end up in the queue.
-            for each in [*self._unwatched]:
-                each.shield_if_queued()
-            self._unwatched.clear()
+            request.raise_shield()
+        else:
+            self._unwatched.add(request)
         try:
             with request.shield:
                 response = await await_interruptibly(send, request.trace)
@@ -132,9 +130,27 @@ class PoolGuard:
                 self._open -= 1
         return response
 
+    def _must_wait(self) -> bool:
+        """Whether a new request, which makes the pool assign slots, must not go in."""
+        if self._open >= self._size:
+            # It may take a connection that an earlier request was counting on, so any
+            # that has not begun to send may be the one that ends up in the queue.
+            while self._unwatched:
+                self._unwatched.pop().shield_soon()
+        return self._holds > 0
+
+    def _hold_slots(self) -> None:
+        """Let no request in, and no slot come free, until `_release_slots`."""
+        self._holds += 1
+
+    def _release_slots(self) -> None:
+        self._holds -= 1
+        if not self._holds:
+            self._held_back.unpark_all()
+
     async def _let_out(self, request: _Request) -> None:
         """Cancel a queued request, at a moment when it cannot be given a slot."""
-        self._leaving += 1
+        self._hold_slots()
         try:
             # No more slots come free now, but one may be on its way to this request.
             await _spin(lambda: request.queued)
@@ -147,13 +163,11 @@ class PoolGuard:
                 await request.leave_queue()
             raise
         finally:
-            self._leaving -= 1
-            if not self._leaving:
-                self._held_back.unpark_all()
+            self._release_slots()
 
-    async def _wait_for_leavers(self) -> None:
+    async def _wait_for_release(self) -> None:
         with trio.CancelScope(shield=True):
-            while self._leaving:
+            while self._holds:
                 await self._held_back.park()
 
     def _stop_hedging(self) -> None:
@@ -191,22 +205,37 @@ class _Request:
         """httpcore sends no event for its queue, so this means "no event so far"."""
         return not (self._has_connection or self.ended.is_set())
 
-    def shield_if_queued(self) -> None:
+    def shield_soon(self) -> None:
+        """Like `raise_shield`, for another task to call."""
         if self.queued:
-            self._raise_shield()
+            self._pool._hold_slots()
+            self._start_watcher(self._shield_and_watch)
 
     async def leave_queue(self) -> None:
         if self.queued:
             self.shield.shield = False
             await _spin(lambda: self.queued)
 
-    def _raise_shield(self) -> None:
+    def raise_shield(self) -> None:
+        """Only the request's own task may call this."""
         if self._overdue or self.ended.is_set():
             return
         self.shield.shield = True
         if not self._watched:
-            self._watched = True
-            self._nursery.start_soon(self._pass_on_cancellation, name="HedgedTransport")
+            self._start_watcher(self._pass_on_cancellation)
+
+    def _start_watcher(self, async_fn: Callable[[], Awaitable[None]]) -> None:
+        self._watched = True
+        self._nursery.start_soon(async_fn, name="HedgedTransport")
+
+    @enable_ki_protection
+    async def _shield_and_watch(self) -> None:
+        # A request that is cancelled already may be halfway through a checkpoint, and
+        # Trio raises `AssertionError` there if the cancellation is hidden again.
+        if self.queued and trio.current_effective_deadline() != -math.inf:
+            self.shield.shield = True
+        self._pool._release_slots()
+        await self._pass_on_cancellation()
 
     @enable_ki_protection
     async def _pass_on_cancellation(self) -> None:
@@ -226,7 +255,7 @@ class _Request:
         step, _, stage = event.partition(".")[2].partition(".")
         self._has_connection = True
         if self._enter_step(event, step, stage, info):
-            self._raise_shield()
+            self.raise_shield()
         elif self._watched:
             self.shield.shield = False
         frees_slot = self._may_free_slot(step, stage)
@@ -245,8 +274,8 @@ class _Request:
                 await self._close_socket()
             if event == "http2.receive_remote_settings.complete":
                 self.shield.shield = False  # the wait for the server goes on
-            if frees_slot and self._pool._leaving:
-                await self._pool._wait_for_leavers()
+            if frees_slot and self._pool._holds:
+                await self._pool._wait_for_release()
             if step == "response_closed" and stage != "started" and self.has_response:
                 self.has_response = False
                 if self.ended.is_set():
