@@ -244,3 +244,19 @@ def test_a_future_is_cancelled_when_no_thread_can_be_had(monkeypatch):
     with cancel_on_signals(token, signal.SIGUSR1):
         signal.raise_signal(signal.SIGUSR1)
     assert all(future.cancelled() for future in futures)
+
+
+def test_a_wait_on_the_main_thread_notices_a_signal_that_does_not_interrupt_it():
+    """One that lands on another thread here, and any on Windows before Python 3.14."""
+
+    def signal_this_thread():
+        while not token._state._listeners:
+            pass
+        signal.raise_signal(signal.SIGUSR1)
+
+    token = CancelToken()
+    thread = threading.Thread(target=signal_this_thread)
+    with cancel_on_signals(token, signal.SIGUSR1):
+        thread.start()
+        assert token.wait_cancelled_sync()  # a missed signal trips the hang guard
+    thread.join()

@@ -8,13 +8,16 @@ a reentrant one. Each race is settled by one atomic dict operation instead:
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import trio
 from trio.lowlevel import current_trio_token, enable_ki_protection
 
+from .._util._ctrl_c import SIGNAL_CHECK
 from .._util._fork import process_id
 
 T = TypeVar("T")
@@ -112,8 +115,12 @@ class Latch(Generic[T]):
         gate.acquire()
         try:
             self.add(gate, lambda _: gate.release())
-            limit = -1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)
-            gate.acquire(timeout=limit)
+            on_main = threading.current_thread() is threading.main_thread()
+            step = SIGNAL_CHECK if on_main else threading.TIMEOUT_MAX
+            end = math.inf if timeout is None else time.monotonic() + timeout
+            while (left := end - time.monotonic()) > 0:
+                if gate.acquire(timeout=min(left, step)):
+                    break
         finally:
             self.remove(gate)
         return bool(self._box)

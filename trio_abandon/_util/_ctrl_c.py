@@ -20,6 +20,11 @@ from ._fork import reset_in_child
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
+#: The main thread's lock waits end this often, in seconds. Until one ends, Python runs
+#: no handler for a signal that came just before it or landed on another thread, and on
+#: Windows before Python 3.14 none for any signal.
+SIGNAL_CHECK = 0.1
+
 
 @disable_ki_protection
 def call_interruptibly(fn: Callable[[*Ts], T], *args: *Ts) -> T:
