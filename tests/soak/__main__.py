@@ -14,13 +14,16 @@ import threading
 import time
 from collections import Counter
 
+import httpx
 import trio
 
 from trio_abandon import CancelToken, to_thread
 
+from .backend import backend
 from .cancellers import by_signal, by_task, by_thread
 from .ledger import Ledger
-from .operations import Client
+from .processes import forking, in_thread, under_ctrl_c
+from .service_operations import ServiceClient
 
 CLIENTS = 16
 HANG = 60  # seconds that one operation may take
@@ -55,16 +58,32 @@ async def drive(client, count, cancel_later, tally):
     tally["bytes"] += client.received
 
 
-async def soak(seed, operations, ledger, tally):
-    with by_thread() as thread, by_signal() as signal:
-        cancel_later = {"thread": thread, "signal": signal}
-        async with trio.open_nursery() as nursery:
-            for number in range(CLIENTS):
-                client = Client(random.Random(f"{seed}/{number}"), ledger)
-                count = -(-operations // CLIENTS)
-                nursery.start_soon(drive, client, count, cancel_later, tally)
-    with trio.fail_after(HANG):
-        await to_thread.wait_abandoned_done()
+async def soak(seed, operations, url, ledger, tally):
+    # With no limit, the pool never closes a connection that is about to be used.
+    limits = httpx.Limits(max_connections=None, keepalive_expiry=None)
+    with httpx.Client(
+        base_url=url, limits=limits, timeout=HANG, trust_env=False
+    ) as http:
+
+        def new_client(name):
+            return ServiceClient(random.Random(f"{seed}/{name}"), ledger, http)
+
+        interrupted = operations // 10
+        count = -(-(operations - interrupted) // CLIENTS)
+        with (
+            by_thread() as thread,
+            by_signal() as signal,
+            in_thread(forking(ledger, tally)),
+        ):
+            cancel_later = {"thread": thread, "signal": signal}
+            async with trio.open_nursery() as nursery:
+                for name in range(CLIENTS):
+                    nursery.start_soon(
+                        drive, new_client(name), count, cancel_later, tally
+                    )
+        await under_ctrl_c(new_client("main"), interrupted, tally)
+        with trio.fail_after(HANG):
+            await to_thread.wait_abandoned_done()
 
 
 def resources(threads):
@@ -85,7 +104,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--operations", type=int, default=1_000_000)
     parser.add_argument(
-        "--seconds", type=int, default=1800, help="fail after this long"
+        "--seconds", type=int, default=3600, help="fail after this long"
     )
     args = parser.parse_args()
     faulthandler.dump_traceback_later(args.seconds, exit=True)
@@ -96,10 +115,11 @@ def main():
     logger.setLevel(logging.INFO)
     sys.unraisablehook = ledger.problems.append
 
-    trio.run(soak, "warm-up", 2000, ledger, Counter())
-    before, started = resources(threads), time.monotonic()
-    trio.run(soak, args.seed, args.operations, ledger, tally)
-    seconds, after = time.monotonic() - started, resources(threads)
+    with backend() as url:
+        trio.run(soak, "warm-up", 2000, url, ledger, Counter())
+        before, started = resources(threads), time.monotonic()
+        trio.run(soak, args.seed, args.operations, url, ledger, tally)
+        seconds, after = time.monotonic() - started, resources(threads)
 
     print(f"seed {args.seed}, {seconds:.0f} s")
     for name, count in sorted(tally.items()):
@@ -116,10 +136,14 @@ def main():
         print(f"{name}: {old:,} before, {new:,} after")
         if new > old + spare:
             problems.append(f"{name} leaked")
-    if after[0] > threads or any(vars(to_thread.statistics()).values()):
+    if after[0] > threads or to_thread.statistics() != to_thread.CallStatistics(
+        0, 0, 0
+    ):
         problems.append(f"workers are left: {to_thread.statistics()}")
     if ledger.values or ledger.errors:
-        problems.append("values or errors were lost")
+        problems.append(
+            f"values or errors were lost: {Counter(ledger.values.values())}"
+        )
     if problems:
         sys.exit("\n".join(map(str, problems[:20])))
 

@@ -2,16 +2,20 @@
 
 import itertools
 import logging
+import sys
 
 import trio
 
 from trio_abandon import Rejected, TokenCancelled
+
+from .processes import protected
 
 
 class Planted(Exception):
     pass
 
 
+@protected
 class Ledger(logging.Handler):
     """Any thread or signal handler may use it: each step is one dict operation."""
 
@@ -24,7 +28,7 @@ class Ledger(logging.Handler):
 
     def value(self):
         number = next(self.numbers)
-        self.values[number] = True
+        self.values[number] = sys._getframe(1).f_code.co_name  # for the report
         return number
 
     def settle(self, value):
@@ -56,5 +60,19 @@ class Ledger(logging.Handler):
         elif isinstance(error.__cause__, ExceptionGroup):
             self.see(error.__cause__)
 
+    def see_interrupted(self, error):
+        """Note an error that may hold a Ctrl-C, and tell whether it does."""
+        if isinstance(error, BaseExceptionGroup):
+            return any([self.see_interrupted(each) for each in error.exceptions])  # noqa: C419
+        if not isinstance(error, KeyboardInterrupt):
+            self.see(error)
+            return False
+        if isinstance(error.__context__, Exception):
+            self.see(error.__context__)  # Python prints it with the interrupt
+        return True
+
     def handle(self, record):
-        self.see(record.exc_info[1] if record.exc_info else record.getMessage())
+        if record.exc_info:
+            self.see(record.exc_info[1])
+        elif record.levelno > logging.INFO:
+            self.see(record.getMessage())

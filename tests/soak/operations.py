@@ -23,6 +23,8 @@ from trio_abandon import (
     to_thread,
 )
 
+from .processes import protected
+
 PERIOD = 251
 PATTERN = bytes(range(PERIOD)) * 1000
 
@@ -31,6 +33,7 @@ def pattern(offset, size):
     return PATTERN[offset % PERIOD :][:size]
 
 
+@protected
 class Client:
     def __init__(self, rng, ledger):
         self.rng = rng
@@ -69,8 +72,10 @@ class Client:
         return self.ledger.value()
 
     async def slow_discard(self, value):
-        await trio.lowlevel.checkpoint()
-        self.ledger.discard(value)
+        try:
+            await trio.lowlevel.checkpoint()
+        finally:  # Ctrl-C may come, but only once we have the value
+            self.ledger.discard(value)
 
     def options(self, token):
         discard = self.rng.choice([self.ledger.discard, self.slow_discard])
