@@ -2,7 +2,8 @@
 
 A ``text`` block directly after one is its output, where ``...`` stands for anything.
 A block that defines ``test_`` functions runs under pytest, and must pass unless its
-output shows the failure.
+output shows the failure. The tutorial builds one program, so each of its blocks runs
+after those before it.
 """
 
 import doctest
@@ -21,9 +22,11 @@ BLOCK = re.compile(
 def examples():
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
         text = page.read_text(encoding="utf-8")
+        code = ""
         for block in BLOCK.finditer(text):
+            code = (code if page.name == "tutorial.md" else "") + block["code"]
             line = text.count("\n", 0, block.start()) + 1
-            yield pytest.param(block["code"], block["output"], id=f"{page.name}:{line}")
+            yield pytest.param(code, block["output"], id=f"{page.name}:{line}")
 
 
 @pytest.mark.parametrize(("code", "output"), list(examples()))
