@@ -1,46 +1,76 @@
 """`nox` runs what CI runs; `nox --list` shows the rest."""
 
+import itertools
 import shutil
 from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "coverage", "typing", "install", "docs"]
+nox.options.sessions = [
+    "quick",
+    "slow",
+    "coverage",
+    "lint",
+    "typing",
+    "install",
+    "docs",
+]
 nox.options.error_on_missing_interpreters = False
 
 PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.14t", "3.15"]
-OLDEST_TRIO = "trio==0.31.0"
 ROOT = Path(__file__).parent
+
+
+@nox.session
+def quick(session):
+    """Run the README's tests but for the databases', and record their coverage."""
+    session.install("-e", ".[test]")
+    session.run("coverage", "erase")
+    run_measured(session, "not slow and not servers")
+
+
+@nox.session
+def slow(session):
+    """Run the other tests, and record their coverage. It needs PostgreSQL and Redis."""
+    session.install("-e", ".[test]")
+    session.env["TRIO_ABANDON_REQUIRE_SERVERS"] = "1"
+    run_measured(session, "slow or servers")
+
+
+def run_measured(session, marks):
+    session.run("coverage", "run", "-m", "pytest", "-m", marks, *session.posargs)
+
+
+@nox.session
+def coverage(session):
+    """Enforce the branch coverage set in pyproject.toml, after `quick` and `slow`."""
+    session.install("-e", ".", "coverage>=7.13")
+    session.run("coverage", "combine", "--quiet")
+    session.run("coverage", "report")
 
 
 @nox.session(python=PYTHONS)
 def tests(session):
-    """Run the suite on each supported Python that is installed."""
+    """Run the README's tests on each supported Python that is installed."""
     session.install("-e", ".[test]")
     session.run("python", "-m", "pytest", *session.posargs)
 
 
 @nox.session
 def oldest(session):
-    """Run the suite on the oldest supported Trio."""
-    session.install("-e", ".[test]", OLDEST_TRIO)
+    """Run the README's tests on the lowest versions that users may install."""
+    project = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
+    extras = {**project["optional-dependencies"], "test": []}
+    needs = [*project["dependencies"], *itertools.chain(*extras.values())]
+    lowest = [need.split(",")[0].replace(">=", "==") for need in needs if ">=" in need]
+    session.install("-e", ".[test]", *lowest)
     session.run("python", "-m", "pytest", *session.posargs)
-
-
-@nox.session
-def coverage(session):
-    """Run the suite, and enforce the branch coverage set in pyproject.toml."""
-    session.install("-e", ".[test]")
-    session.run("coverage", "erase")
-    session.run("coverage", "run", "-m", "pytest", *session.posargs)
-    session.run("coverage", "combine", "--quiet")
-    session.run("coverage", "report")
 
 
 @nox.session
 def lint(session):
     """Run ruff on all code, and strict mypy on the source."""
-    session.install("-e", ".[httpx]", "ruff", "mypy", "pytest")
+    session.install("-e", ".[httpx,httpx2]", "ruff", "mypy", "pytest")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     for platform in ["linux", "darwin", "win32"]:
@@ -50,7 +80,7 @@ def lint(session):
 @nox.session
 def typing(session):
     """Check the types that users see: with mypy, pyright and trio-typing."""
-    session.install(".[httpx]", "mypy", "pyright[nodejs]", "pytest")
+    session.install(".[httpx,httpx2]", "mypy", "pyright[nodejs]", "pytest")
     outside = Path(session.create_tmp()).resolve()
     usage = shutil.copy(ROOT / "tests/typing/usage.py", outside)
     with session.chdir(outside):  # so that they see the installed copy
@@ -63,23 +93,23 @@ def typing(session):
 
 @nox.session
 def install(session):
-    """Install the wheel, the sdist and the git URL, and run a program on each."""
+    """Install the wheel, the sdist and the git URL, and run the example on each."""
     outside = Path(session.create_tmp()).resolve()
     shutil.rmtree(outside / "dist", ignore_errors=True)
     session.install("build")
     session.run("python", "-m", "build", "--outdir", str(outside / "dist"), silent=True)
-    program = shutil.copy(ROOT / "docs/examples/booking_assistant.py", outside)
+    program = shutil.copy(ROOT / "docs/examples/gateway.py", outside)
     [wheel], [sdist] = (outside.glob(f"dist/*{end}") for end in [".whl", ".tar.gz"])
     with session.chdir(outside):
-        for source in [wheel, sdist, f"git+{ROOT.as_uri()}"]:
-            session.install("--force-reinstall", str(source))
+        for url in [wheel.as_uri(), sdist.as_uri(), f"git+{ROOT.as_uri()}"]:
+            session.install("--force-reinstall", f"trio_abandon[gateway] @ {url}")
             session.run("python", "-I", "-W", "error", program, silent=True)
 
 
 @nox.session
 def docs(session):
     """Build the manual into build/html, with warnings as errors."""
-    session.install("-e", ".[httpx]", "sphinx", "myst-parser", "furo")
+    session.install("-e", ".[httpx,httpx2]", "sphinx", "myst-parser", "furo")
     session.run("sphinx-build", "-q", "-W", "-E", "docs", "build/html")
 
 
@@ -88,6 +118,13 @@ def bench(session):
     """Measure against bare Trio and other libraries: `nox -s bench -- scopes`."""
     session.install("-e", ".[test]", "aiometer", "aioresult", "matplotlib")
     session.run("python", "-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session
+def corpus(session):
+    """Sweep other libraries' releases, before and after each mended a real bug."""
+    session.install("-e", ".", "uv")
+    session.run("python", "-m", "tests.corpus", *session.posargs)
 
 
 @nox.session

@@ -78,14 +78,17 @@ def test_no_modules_import_each_other():
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
-def test_one_module_uses_a_private_part_of_trio():
+def test_only_the_sweep_uses_private_parts_of_trio():
     users = {
         module
         for module in MODULES
         for text in [source(module), *imports(module)]
         if re.search(r"\btrio(\.\w+)*\._[a-z]", text)
     }
-    assert users == {"trio_abandon.testing._schedule"}
+    assert users == {
+        f"trio_abandon.testing._sweep.{name}"
+        for name in ["_schedule", "_thread_starts"]
+    }
 
 
 def test_importing_has_no_side_effects():
