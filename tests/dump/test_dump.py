@@ -173,6 +173,7 @@ async def test_nesting_deeper_than_the_recursion_limit():
     assert text.count("subtask 'level'") == as_json.count('"name": "level"') == 1501
     assert max(map(len, text.splitlines())) < 400
     assert as_json.count("{") == as_json.count("}")
+    assert snapshot.format(brief=True).count("subtask 'level'") == 1501
 
 
 def test_it_works_at_every_line_of_a_run_from_start_to_end():

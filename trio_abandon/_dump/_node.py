@@ -1,26 +1,13 @@
-"""The snapshot as text and as JSON. Nothing here recurses, so any depth works."""
+"""`DumpNode`: one task, scope or thread of a snapshot."""
 
 from __future__ import annotations
 
 import json
-import linecache
 from dataclasses import dataclass, field
-from typing import NamedTuple, final
+from typing import final
 
-# Deeper nodes show their depth as a number, or the text would grow with its square.
-_MAX_INDENT = 40
-
-_PLUMBING = {"trio", "trio_abandon", "outcome", "contextlib", "threading"}
-
-
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
-    module: str
-
-    def source(self) -> str:
-        return linecache.getline(self.file, self.line).strip()
+from ._frames import Frame
+from ._text import format_tree, heading
 
 
 @final
@@ -37,35 +24,24 @@ class DumpNode:
     children: list[DumpNode] = field(default_factory=list)
 
     def __repr__(self) -> str:
-        return f"<dump of {self._heading()}>"
+        return f"<dump of {heading([self])}>"
 
     def __str__(self) -> str:
-        lines = []
-        todo = [(self, 0)]
-        while todo:
-            node, depth = todo.pop()
-            indent = "  " * min(depth, _MAX_INDENT)
-            mark = f"[{depth}] " if depth > _MAX_INDENT else ""
-            lines.append(f"{indent}{mark}{node._heading()}")
-            for frame in _worth_showing(node.stack):
-                where = f"{frame.file}:{frame.line} in {frame.function}"
-                source = frame.source()
-                text = f"{where}: {source}" if source else where
-                lines.append(f"{indent}  at {_escape(text)}")
-            todo += [(child, depth + 1) for child in reversed(node.children)]
-        return "\n".join(lines)
+        return self.format()
 
-    def _heading(self) -> str:
-        text = self.kind if self.name is None else f"{self.kind} {self.name!r}"
-        text += f": {self.state}"
-        if self.deadline is not None:
-            text += f", deadline in {self.deadline:.3f} s"
-        if self.reason is not None:
-            text += f", reason {self.reason!r}"
-        return text
+    def format(self, *, brief: bool = False) -> str:
+        """Return the tree as text for people, as `str` does.
+
+        With `brief`, siblings that wait on the same line, under the same name but for
+        its numbers, are folded into one with a count. Each shows just that line: the
+        innermost of your own code.
+        """
+        return format_tree(self, brief)
 
     def to_json(self) -> str:
         """Return the tree as JSON text, with every frame of each stack."""
+        # `json.dumps` recurses, and would fail on a few hundred nested scopes. So it
+        # gets one node at a time, and we write the list of children around the results.
         parts = []
         todo: list[DumpNode | str] = [self]
         while todo:
@@ -88,14 +64,3 @@ class DumpNode:
             for index, child in enumerate(reversed(node.children)):
                 todo += [", ", child] if index else [child]
         return "".join(parts)
-
-
-def _worth_showing(stack: list[Frame]) -> list[Frame]:
-    own = [each for each in stack if each.module.partition(".")[0] not in _PLUMBING]
-    return own or stack[-1:]
-
-
-def _escape(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -6,24 +6,25 @@ import math
 import sys
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from types import FrameType
 
 import trio
 from trio.lowlevel import Task, current_root_task, in_trio_run
 
 from .._cancel._cancellation import reason_text
-from .._scope._open_scope import open_scopes
-from .._scope._scope import Scope
+from .._scope._inspect import describe_scope, is_subtask
 from ..to_thread._calls import _registry
 from ..to_thread._calls._call import Call
-from ._node import DumpNode, Frame
+from ._frames import Frame, copy_frames
+from ._node import DumpNode
 
 
 def dump() -> DumpNode:
     """Take a snapshot of the scopes, subtasks, nurseries, tasks and worker threads.
 
-    ``str()`` of the result is for people, and ``.to_json()`` for tools. It covers the
-    Trio run on this thread, if any, and every `to_thread` call in the process,
+    ``.format()`` of the result is for people, and ``.to_json()`` for tools. It covers
+    the Trio run on this thread, if any, and every `to_thread` call in the process,
     abandoned ones too. It is not a checkpoint and changes nothing.
     """
     threads: dict[object, list[DumpNode]] = {}
@@ -31,11 +32,11 @@ def dump() -> DumpNode:
     for call in _registry.snapshot():
         frame = thread_frames.get(call.thread_id())
         threads.setdefault(call.task, []).append(_thread_node(call, frame))
-    del thread_frames  # it holds this frame: leave no cycle
+    del thread_frames  # it holds this function's own frame, which would be a cycle
 
     root = DumpNode("process", None, "running")
     todo = [(task, root) for task in _by_name(_top_tasks())]
-    for task, parent in todo:  # which grows as we go
+    for task, parent in todo:  # a queue: the loop appends each task's children
         node = _task_node(task)
         parent.children.append(node)
         for nursery in _nurseries(task):
@@ -57,31 +58,47 @@ def _top_tasks() -> list[Task]:
 
 
 def _nurseries(task: Task) -> list[trio.Nursery]:
-    """Leave out one that a signal handler has caught Trio building."""
+    # In a signal handler, we may have interrupted Trio as it builds a nursery. The
+    # task lists that one already, but it has no attributes yet.
     return [each for each in task.child_nurseries if hasattr(each, "child_tasks")]
 
 
 def _by_name(tasks: Iterable[Task]) -> list[Task]:
-    return sorted(tasks, key=lambda task: task.name)
+    return sorted(tasks, key=lambda task: reason_text(task.name))
 
 
 def _task_node(task: Task) -> DumpNode:
-    top = task.coro.cr_frame
-    forked = top is not None and top.f_code is Scope._run.__code__
     if task.coro.cr_running:
-        # It is the task that we run in, and awaits nothing.
-        frames = []
-        for frame, line in traceback.walk_stack(sys._getframe()):
-            frames.append((frame, line))
-            if frame is top:
-                break
-        stack, state = _frames(reversed(frames)), "running"
-        frames.clear()  # it holds this frame: leave no cycle
-    elif top is None:  # it has just ended, and Trio 0.31 cannot walk such a task
+        stack, state = _own_stack(task), "running"
+    elif task.coro.cr_frame is None:
+        # It has just ended, and Trio 0.31 cannot walk such a task.
         stack, state = [], "running"
     else:
-        stack, state = _frames(task.iter_await_frames()), "waiting"
-    return DumpNode("subtask" if forked else "task", task.name, state, stack=stack)
+        stack, state = _awaited_stack(task), "waiting"
+    kind = "subtask" if is_subtask(task) else "task"
+    return DumpNode(kind, reason_text(task.name), state, stack=stack)
+
+
+def _own_stack(task: Task) -> list[Frame]:
+    """The stack of the task that called `dump`, which awaits nothing."""
+    stack = []
+    for pair in traceback.walk_stack(sys._getframe(1)):
+        stack += copy_frames([pair])
+        if pair[0] is task.coro.cr_frame:
+            break
+    return stack[::-1]
+
+
+def _awaited_stack(task: Task) -> list[Frame]:
+    # Trio follows attributes from each awaited object to the next. An awaitable of the
+    # user's may answer those with anything, or raise: the stack then ends there.
+    pairs = []
+    with suppress(Exception):
+        for pair in task.iter_await_frames():
+            if type(pair[0]) is not FrameType:
+                break
+            pairs.append(pair)
+    return copy_frames(pairs)
 
 
 def _nursery_node(nursery: trio.Nursery) -> DumpNode:
@@ -90,11 +107,11 @@ def _nursery_node(nursery: trio.Nursery) -> DumpNode:
     # Past the deadline, asking `cancel_called` would do the cancelling.
     cancelled = left <= 0 or nursery.cancel_scope.cancel_called
     state = "cancelled" if cancelled else "running"
-    scope = open_scopes.get(nursery)
+    scope = describe_scope(nursery)
     if scope is None:
         return DumpNode("nursery", None, state, deadline)
-    reason = "timeout" if scope._reason is None and left <= 0 else scope._reason
-    return DumpNode("scope", scope._name, state, deadline, _text(reason))
+    reason = "timeout" if scope.reason is None and left <= 0 else scope.reason
+    return DumpNode("scope", _text(scope.name), state, deadline, _text(reason))
 
 
 def _thread_node(call: Call, frame: FrameType | None) -> DumpNode:
@@ -102,23 +119,12 @@ def _thread_node(call: Call, frame: FrameType | None) -> DumpNode:
     if call.deadline is not None and not call.abandoned:
         now, when = call.deadline
         deadline = max(0.0, when - now())
-    stack = [] if frame is None else _frames(traceback.walk_stack(frame))[::-1]
+    stack = [] if frame is None else copy_frames(traceback.walk_stack(frame))[::-1]
     return DumpNode(
-        "thread", call.name, call.status(), deadline, _text(call.reason), stack
+        "thread", _text(call.name), call.status(), deadline, _text(call.reason), stack
     )
 
 
-def _frames(pairs: Iterable[tuple[FrameType, int | None]]) -> list[Frame]:
-    return [
-        Frame(
-            frame.f_code.co_filename,
-            line or frame.f_code.co_firstlineno,
-            frame.f_code.co_name,
-            str(frame.f_globals.get("__name__")),
-        )
-        for frame, line in pairs
-    ]
-
-
-def _text(reason: object) -> str | None:
-    return None if reason is None else reason_text(reason)
+def _text(value: object) -> str | None:
+    """Plain text for a name or reason, whose own methods may do anything."""
+    return None if value is None else reason_text(value)
