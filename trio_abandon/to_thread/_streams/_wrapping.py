@@ -28,11 +28,12 @@ def owner_of(method: object) -> Any:
 def built_in_owner(file: object, name: str, kind: type) -> Any:
     """If `file`'s method `name` is `kind`'s own, the instance of `kind` it acts on."""
     method = optional(file, name)
-    if type(method) is BuiltinMethodType:
-        owner = method.__self__
-        if isinstance(owner, kind) and method == getattr(kind, name).__get__(owner):
-            return owner
-    return None
+    if not issubclass(type(method), BuiltinMethodType):
+        return None
+    owner = method.__self__
+    if not issubclass(type(owner), kind):
+        return None
+    return owner if method == getattr(kind, name).__get__(owner, kind) else None
 
 
 def bypasses(file: object, shortcut: str, main: str) -> bool:
