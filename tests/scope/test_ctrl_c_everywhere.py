@@ -41,6 +41,13 @@ class Ledger:
     async def async_discard(self, value):
         self.ended += (value,)
 
+    def discard_and_return_a_coroutine(self, value):
+        self.ended += (value,)
+        return self.nothing()
+
+    async def nothing(self):
+        pass
+
 
 @trio.lowlevel.enable_ki_protection
 async def use_race(ledger, discard):
@@ -128,6 +135,7 @@ def default_sigint():
 DISCARDS = {
     "sync": lambda ledger: ledger.discard,
     "async": lambda ledger: partial(ledger.async_discard),
+    "mixed": lambda ledger: ledger.discard_and_return_a_coroutine,
     "written in C": lambda ledger: ledger.ended.append,
 }
 
@@ -139,6 +147,7 @@ DISCARDS = {
     [
         (use_race, "sync"),
         (use_race, "async"),
+        (use_race, "mixed"),
         (use_race, "written in C"),
         (use_accept, "async"),
         pytest.param(use_options, "sync", marks=pytest.mark.slow),
@@ -173,7 +182,7 @@ def test_ctrl_c_at_each_step(use, kind, default_sigint):
 
 @posix_only
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", DISCARDS)
+@pytest.mark.parametrize("kind", ["sync", "async", "written in C"])
 def test_real_signals(kind, default_sigint):
     @trio.lowlevel.enable_ki_protection
     async def main():

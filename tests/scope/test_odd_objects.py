@@ -23,7 +23,15 @@ from trio_abandon import (
 )
 
 from ..helpers import fail, logged, succeed
-from .odd_objects import ODD_ERRORS, Hostile, HostileNotes, raised_by, refuse
+from .odd_objects import (
+    ODD_ERRORS,
+    AnswersAnything,
+    Hostile,
+    HostileNotes,
+    TextForNotes,
+    raised_by,
+    refuse,
+)
 
 
 def same(these, those):
@@ -132,6 +140,13 @@ async def test_earlier_notes_stay_and_ours_are_not_repeated():
     assert error.__notes__[2:] == ["raised in subtask 'fail[0]'"]
 
 
+async def test_an_error_that_answers_anything_gets_a_note_and_other_notes_stay():
+    answers, text = AnswersAnything(), TextForNotes()
+    await raised_by(race, partial(fail, answers), partial(fail, text))
+    assert answers.__notes__ == ["raised in subtask 'fail[0]'"]
+    assert text.__notes__ == "not a list"
+
+
 @pytest.mark.parametrize("kind", ODD_ERRORS)
 async def test_odd_values_and_reasons(kind):
     async def instantly(value):
@@ -225,6 +240,20 @@ async def test_a_shared_error_is_logged_once(caplog):
             scope.fork(fail, error)
     assert logged(caplog) == [("INFO", error)]
     assert "and 2 more with the same error" in caplog.text
+
+
+async def test_it_is_a_warning_if_any_of_its_failures_is(caplog, autojump_clock):
+    async def fail_late():
+        with trio.CancelScope(shield=True):
+            await fail(error, 2)
+
+    error = OSError()
+    async with open_scope(Joiner()) as scope:
+        scope.fork(fail, error)
+        scope.fork(fail_late)
+        await trio.sleep(1)
+        scope.cancel()
+    assert logged(caplog) == [("WARNING", error)]
 
 
 async def test_a_shared_error_gets_all_its_notes_in_one_step():
