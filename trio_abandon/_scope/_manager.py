@@ -63,10 +63,6 @@ class ScopeManager:
         self._failures = Failures()
         self._why_no_answer = ""
 
-    @property
-    def _reason(self) -> object:
-        return self._stopper.reason
-
     def name_and_reason(self) -> tuple[str | None, object]:
         return self._name, self._stopper.reason
 

@@ -11,7 +11,6 @@ from .._util._errors import safe_repr
 from ._discard import DISCARD_TIMEOUT, Discard
 from ._joiners import Joiner
 from ._manager import ScopeManager
-from ._manager import open_scopes as open_scopes
 from ._owned_values import OwnedValues
 from ._scope import Scope
 from ._types import Limiter
