@@ -70,9 +70,9 @@ class Http2:
         self.h2 = h2.connection.H2Connection()
         self.h2.initiate_connection()
 
-    def request(self, path, *, end=True):
+    def request(self, path, *, method="POST", end=True):
         number = self.h2.get_next_available_stream_id()
-        headers = [(":method", "POST"), (":scheme", "http"), (":authority", "x")]
+        headers = [(":method", method), (":scheme", "http"), (":authority", "x")]
         self.h2.send_headers(number, [*headers, (":path", path)], end_stream=end)
         return number
 

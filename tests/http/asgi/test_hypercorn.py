@@ -9,6 +9,7 @@ from trio.testing import wait_all_tasks_blocked
 from trio_abandon import CancelToken, cancel_reason
 from trio_abandon.asgi import CancelMiddleware, current_token
 
+from ...helpers import PATIENCE
 from .exchange import body, start
 from .serving import (
     CHANGED,
@@ -245,3 +246,22 @@ async def test_headers_that_hypercorn_refuses_and_then_a_cancel():
 
     async with serving(wrap(app)) as port, client(port, "1.1") as http:
         assert (await http.get("/")).status_code == 500
+
+
+async def test_http2_client_that_leaves_during_the_last_send():
+    ended = trio.Event()
+
+    async def app(scope, receive, send):  # it never waits, so nothing watches it
+        await send(start())
+        await send(body(bytes(2**20)))  # more than the client's window
+        ended.set()
+
+    async with serving(wrap(app)) as port:
+        async with await connect(port) as stream:
+            peer = Http2(stream)
+            peer.request("/", method="GET")
+            await peer.until(h2.events.DataReceived)
+            await wait_all_tasks_blocked()
+        with trio.move_on_after(PATIENCE):
+            await ended.wait()
+        assert ended.is_set(), CHANGED

@@ -2,7 +2,10 @@
 
 import asyncio
 import gc
+import itertools
+import linecache
 import math
+import sys
 import weakref
 from dataclasses import dataclass
 
@@ -12,6 +15,7 @@ from trio.lowlevel import checkpoint, current_statistics, currently_ki_protected
 from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
 from trio_abandon import CancelToken, dump, gather
+from trio_abandon._http.asgi._wait_detector import WaitDetector
 from trio_abandon.asgi import CancelMiddleware, current_token
 
 from ...helpers import Problems, run_script
@@ -287,7 +291,7 @@ def test_request_in_a_system_task_ends_with_the_run():
 
     async def app(receive, send):
         with trio.CancelScope(shield=True):
-            for _ in range(10):  # the run ends meanwhile, and starts no more tasks
+            for _ in range(30):  # the run ends meanwhile, and starts no more tasks
                 await checkpoint()
         await trio.sleep_forever()
 
@@ -296,3 +300,57 @@ def test_request_in_a_system_task_ends_with_the_run():
 
     trio.run(main)
     assert exchange.token.cancelled
+
+
+def test_ctrl_c_at_each_line_of_ours_comes_out_as_it_is():
+    async def app(receive, send):
+        with trio.CancelScope():
+            await receive()
+            await trio.sleep(1e-9)
+            await respond(receive, send)
+
+    def interrupt(frame, event, arg):
+        nonlocal lines
+        if "_http" not in frame.f_code.co_filename:
+            return None
+        # Trio defers a Ctrl-C in protected code. One that comes as a `with` block is
+        # entered or left is CPython's to lose.
+        source = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        if event == "line" and "with " not in source and not currently_ki_protected():
+            lines -= 1
+            if lines == -1:
+                raise KeyboardInterrupt
+        return interrupt
+
+    async def main():
+        earlier = sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            await Exchange(upload()).run(app, timeout=30, token=CancelToken())
+        except KeyboardInterrupt:
+            return "interrupted"
+        finally:
+            sys.settrace(earlier)
+            assert current_statistics().tasks_living == 3  # this one and Trio's own
+
+    for point in itertools.count():
+        lines = point
+        if trio.run(main) is None:
+            break
+    assert lines >= 0 < point
+
+
+def test_closing_the_requests_coroutine_closes_the_app():
+    async def app():
+        try:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        finally:
+            closed.append(True)
+
+    async def request():
+        await WaitDetector(app(), on_wait=None)
+
+    closed, coro = [], request()
+    coro.send(None)
+    coro.close()
+    assert closed == [True]

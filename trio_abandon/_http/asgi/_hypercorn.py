@@ -1,11 +1,12 @@
-"""Two things that ASGI cannot ask of Hypercorn 0.18, done through its internals.
+"""What ASGI cannot ask of Hypercorn 0.18, done through its internals.
 
-Both need the server's own ``send``, a method of its object for the request. Given
-any other, or a Hypercorn that has changed, they do nothing and return false.
+Both functions need the server's own ``send``, a method of its object for the request.
+Given any other, or a Hypercorn that has changed, they do nothing and return false.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from ._types import Send
@@ -29,19 +30,30 @@ class _Streams(dict[int, object]):
         return _EndedStream()
 
 
-def ignore_late_uploads(send: Send) -> bool:
-    """Have this HTTP/2 connection drop body that arrives after its response.
+def mend_http2(send: Send) -> bool:
+    """Mend two faults of this HTTP/2 connection, which a cancelled request runs into.
 
-    Hypercorn looks up the stream that it has just forgotten, and the `KeyError` ends
-    the whole server. A 504 in the middle of an upload would be enough.
+    When request body arrives after its response, Hypercorn looks up a stream that it
+    has forgotten, and the `KeyError` ends the whole server: a 504 during an upload is
+    enough. And when the client leaves, a send that waits for it is never woken.
     """
     try:
         protocol = _stream_of(send).send.__self__
         if type(protocol.streams) is dict:
+            protocol.handle = partial(
+                _handle, protocol, protocol.handle, protocol.stream_buffers
+            )
             protocol.streams = _Streams(protocol.streams)
     except AttributeError:
         return False
     return type(protocol.streams) is _Streams
+
+
+async def _handle(protocol: Any, handle: Send, buffers: Any, event: object) -> None:
+    await handle(event)
+    if protocol.closed:
+        for buffer in list(buffers.values()):
+            await buffer.close()
 
 
 async def break_off(send: Send, http2: bool) -> bool:

@@ -24,7 +24,7 @@ from ..._cancel._cancellation import reason_text
 from ..._cancel._errors import cancel_reason
 from ..._cancel._latch import TrioListener
 from ..._cancel._token import CancelToken
-from ..._util._checks import call_async
+from ..._util._ctrl_c import await_interruptibly
 from ._receiver import Receiver
 from ._sender import PATIENCE, Sender
 from ._side_tasks import SideTasks
@@ -78,6 +78,7 @@ class Request:
         #: The supervisor waits in this, which has the same deadline as the app.
         self._alarm: trio.CancelScope | None = None
         self._in_last_send = False
+        #: The app's last send has returned.
         self._responded = False
 
     @enable_ki_protection
@@ -89,15 +90,17 @@ class Request:
                 return
             with self._app_scope:
                 try:
-                    args = self._scope, self._receiver.receive, self._send
-                    await WaitDetector(call_async("app", app, args), self._app_waits)
+                    coro = await_interruptibly(
+                        app, self._scope, self._receiver.receive, self._send
+                    )
+                    await WaitDetector(coro, self._app_waits)
                 except BaseException:
                     if not self._is_cancelled():
                         raise
                     with self._token.move_on_cancel():
                         raise  # the block absorbs this token's `TokenCancelled`
-        except (trio.Cancelled, BaseExceptionGroup) as exc:
-            if not isinstance(exc, Exception):
+        except BaseException as exc:
+            if not isinstance(exc, Exception):  # the server's `Cancelled`, or Ctrl-C
                 self._token._cancel(cancel_reason(exc) or "unspecified", _SERVER)
             raise
         finally:
@@ -109,6 +112,7 @@ class Request:
                 self._receiver.close()
 
     async def _finish(self) -> None:
+        """Let the supervisor answer for a cancelled app, and join the tasks."""
         if self._token.cancelled and not (
             self._responded or self._token.origin == _SERVER
         ):
@@ -118,7 +122,6 @@ class Request:
             except trio.Cancelled:
                 pass  # it must not replace an error of the app's, and will come again
         if self._alarm is not None:
-            self._alarm.deadline = math.inf
             await self._tasks.stop()
 
     async def _send(self, message: Message) -> None:
@@ -194,6 +197,7 @@ class Request:
             self._answered.set()
 
     async def _supervise(self) -> None:
+        """Wait for the deadline, the token or the end of the grace, and then answer."""
         assert self._alarm is not None
         listener = TrioListener(self._token._state, self._cancel_app)
         try:
@@ -201,7 +205,7 @@ class Request:
                 await wait_task_rescheduled(self._on_alarm)
             if grace_scope is not None and grace_scope.cancel_called:
                 self._cancel_for_shutdown()
-            if self._in_last_send:
+            if self._in_last_send:  # see `_cancel_app`
                 await trio.sleep(PATIENCE)
                 self._in_last_send = False
             self._cancel_app()

@@ -23,9 +23,7 @@ class Sender:
         self._send = send
         self._receiver = receiver
         self._http2 = scope.get("http_version") == "2"
-        self._upload_must_end_first = self._http2 and not (
-            _hypercorn.ignore_late_uploads(send)
-        )
+        self._upload_must_end_first = self._http2 and not (_hypercorn.mend_http2(send))
         self._heads_in_flight = 0
         self._head_sent: trio.Event | None = None
         self._last_send: trio.CancelScope | None = None
@@ -93,7 +91,7 @@ class Sender:
         await self._send_own({**start, "headers": headers})
         last = {"type": "http.response.body", "body": body}
         if self._upload_must_end_first and not self._receiver.uploaded:
-            # See `ignore_late_uploads`. The client has the whole answer meanwhile.
+            # See `mend_http2`. The client has the whole answer meanwhile.
             await self._send_own({**last, "more_body": True})
             await self._receiver.wait_uploaded()
             last["body"] = b""

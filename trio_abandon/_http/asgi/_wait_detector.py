@@ -7,7 +7,7 @@ from contextlib import closing
 from operator import attrgetter
 from typing import Any
 
-from trio.lowlevel import cancel_shielded_checkpoint, disable_ki_protection
+from trio.lowlevel import cancel_shielded_checkpoint
 
 # What a task hands to Trio at a checkpoint where it does not block. Should that ever
 # stop being one object, each checkpoint counts as a wait: slower, but still right.
@@ -19,7 +19,10 @@ _FREE_CHECKPOINTS = 32
 
 
 class WaitDetector(Generator[Any, Any, None]):
-    """Awaits `coro`, and calls `on_wait` each time that it is about to block."""
+    """Awaits `coro`, and calls `on_wait` each time that it is about to block.
+
+    Await it under Ctrl-C protection: an interrupt in `send` would drop `coro` halfway.
+    """
 
     __slots__ = ("_checkpoints", "_coro", "_on_wait")
 
@@ -33,7 +36,6 @@ class WaitDetector(Generator[Any, Any, None]):
     def __await__(self) -> WaitDetector:
         return self
 
-    @disable_ki_protection
     def send(self, value: Any) -> Any:
         trap = self._coro.send(value)
         self._checkpoints += 1
