@@ -11,12 +11,10 @@ import sys
 import tracemalloc
 from functools import partial
 
-import httpx
 import trio
 import trio.testing
 
 from trio_abandon import Hedger, RateLimiter, ScopeFailed, gather, hedge, race
-from trio_abandon.httpx import HedgedTransport
 
 from .harness import compare, report
 
@@ -136,6 +134,23 @@ async def outage(rng):
     raise ConnectionRefusedError
 
 
+def report_silent_replica(calls=5000):
+    """One of three replicas never answers, and callers give up after 5 s."""
+    rng, hedger = random.Random(4), Hedger()
+
+    async def call():
+        replicas = math.inf, around(rng, 0.01), around(rng, 0.01)
+        with trio.move_on_after(5):
+            await hedged(hedger, rng.sample(replicas, 2))()
+
+    virtual(arrive, 200, [call] * calls)
+    stats = hedger.statistics()
+    note = f"delay {stats.delay * 1e3:.0f} ms; {extra_load(hedger):.2%} extra"
+    report(
+        "silent replica: calls rescued", 100 * stats.wins / calls, unit="%", note=note
+    )
+
+
 def report_fan_out(requests=2000, servers=100):
     rng, hedger, plain = random.Random(3), Hedger(), []
 
@@ -159,6 +174,15 @@ async def report_costs():
     async def quick():
         await trio.lowlevel.checkpoint()
 
+    async def by_hand():
+        async def attempt():
+            await quick()
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(attempt)
+            await trio.sleep(60)
+
     young, old = Hedger(min_delay=60), Hedger(min_delay=60)
     tracemalloc.start()
     for seen in (2000, 18_000):
@@ -174,6 +198,7 @@ async def report_costs():
         partial(old.run, quick, quick),
         {
             "a new one": (partial(young.run, quick, quick), None),
+            "a nursery and a timer": (by_hand, None),
             "hedge": (partial(hedge, quick, quick, delay=60), None),
             "race": (partial(race, quick, quick), None),
         },
@@ -186,19 +211,8 @@ async def report_costs():
 
     slots = trio.Semaphore(1)
     limiter = RateLimiter(1e9, burst=1e9)
-    rivals = {"trio.Semaphore": (semaphore, None)}
+    rivals = {"trio.Semaphore": (semaphore, 1.3)}
     await compare("RateLimiter.acquire", limiter.acquire, rivals, calls=200)
-
-    async def answer(request):
-        await trio.lowlevel.checkpoint()
-        return httpx.Response(200)
-
-    inner = httpx.MockTransport(answer)
-    plain, ours = (
-        partial(httpx.AsyncClient(transport=transport).get, "http://service.invalid")
-        for transport in (inner, HedgedTransport(inner, hedger=old))
-    )
-    await compare("HedgedTransport, no I/O", ours, {"httpx": (plain, None)}, calls=30)
 
 
 def plot(tails, path):
@@ -233,6 +247,7 @@ def main():
     report_tails()
     report_outage("brownout", brownout)
     report_outage("outage", outage)
+    report_silent_replica()
     report_fan_out()
     trio.run(report_costs)
 
