@@ -102,6 +102,7 @@ class Model(Json):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.held = self.request
         self.server.requests.append(request)
         if request.get("stream"):
             self.send_response(200)

@@ -30,6 +30,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr(_watcher, "MAX_SLOW_PAUSE", 0.005)
     monkeypatch.setattr(_search, "LINGER", 0.01)
     monkeypatch.setattr(_search, "SEND_STAY", 0.01)
+    monkeypatch.setattr(_search, "READ_STAY", 0.002)
 
 
 @pytest.fixture(params=["both", "kernel", "portable"])

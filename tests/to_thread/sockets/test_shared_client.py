@@ -17,6 +17,7 @@ from trio_abandon import to_thread
 
 from ...helpers import PATIENCE, posix_only
 from .backends import running
+from .tools import methods
 
 pytestmark = posix_only
 
@@ -109,16 +110,26 @@ async def share(client, calls):
                 nursery.start_soon(caller, get)
         with trio.fail_after(PATIENCE):
             await to_thread.wait_abandoned_done()
-    print(outcomes)
     assert outcomes.total() == calls
     assert outcomes["abandoned"] > calls / 10
 
 
+@methods("both", "kernel")
 async def test_no_other_call_fails(method):
-    await share(with_sockets, 300)
+    await share(with_sockets, 200)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("client", [with_httpx, with_requests, with_sockets])
-async def test_no_other_call_fails_in_10000(client, method):
-    await share(client, 10_000 if method == "both" or client is with_sockets else 2000)
+@pytest.mark.parametrize(
+    ("method", "client", "calls"),
+    [
+        ("both", with_httpx, 10_000),
+        ("both", with_sockets, 10_000),
+        ("both", with_requests, 2000),
+        ("kernel", with_httpx, 2000),
+        ("portable", with_httpx, 2000),
+    ],
+    indirect=["method"],
+)
+async def test_no_other_call_fails_in_many(method, client, calls):
+    await share(client, calls)

@@ -14,6 +14,7 @@ import gc
 import inspect
 import logging
 import operator
+import selectors
 import socket
 import sys
 from collections.abc import Iterator
@@ -71,12 +72,14 @@ def stays_at(thread: int, frame: FrameType, place: str) -> Iterator[Iterator[boo
 
 
 @contextlib.contextmanager
-def stays_in(thread: int, call: SocketCall) -> Iterator[Iterator[bool]]:
-    """A witness that the thread is still in `call`."""
+def stays_in(thread: int, call: SocketCall, quiet: bool) -> Iterator[Iterator[bool]]:
+    """A witness that the thread is still in `call`, and if `quiet`, has no data yet."""
+    has_data = quiet and is_readable(call.sock)
     with stays_at(thread, call.frame, repr(call.frame)) as unmoved:
         # A loop may be back on the same line with another socket.
         now = socket_call(call.frame)
-        yield unmoved if now and now.sock is call.sock else repeat(False)
+        same = now is not None and now.sock is call.sock
+        yield unmoved if same and not has_data else repeat(False)
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -116,6 +119,15 @@ def socket_call(frame: FrameType | None) -> SocketCall | None:
 
 def is_socket(value: object) -> TypeGuard[socket.socket]:
     return issubclass(type(value), socket.socket)  # a mock can fool `isinstance`
+
+
+def is_readable(sock: socket.socket) -> bool:
+    with selectors.DefaultSelector() as selector:
+        try:
+            selector.register(sock, selectors.EVENT_READ)
+        except (OSError, ValueError):  # the worker has closed it
+            return False
+        return bool(selector.select(0))
 
 
 def _attribute(value: object, name: str) -> Any:

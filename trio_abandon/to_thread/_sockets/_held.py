@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import gc
 import queue
-import selectors
 import socket
 import threading
 import types
@@ -18,7 +17,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ._frames import stack
+from ._frames import is_readable, stack
 
 #: How many objects one search visits, nearest first.
 SEARCH_LIMIT = 5000
@@ -48,7 +47,7 @@ def held_alone(
     around = _reach([*_variables(ours), *_globals(ours)], containers=True)
     shared = [each for each in around.values() if issubclass(type(each), _CONTAINERS)]
     pooled = _reach([*_globals(ours), *(x for c in shared for x in _referents(c))])
-    sockets = [sock for sock in sockets if id(sock) not in pooled or _readable(sock)]
+    sockets = [sock for sock in sockets if id(sock) not in pooled or is_readable(sock)]
     for frame in others:
         if sockets:
             theirs = _reach(_variables([frame]))
@@ -111,12 +110,3 @@ def _referents(value: Any) -> list[object]:
         return []  # a finished httpx response still refers to its connection
     slots = [each for each in gc.get_referents(value) if each is not attributes]
     return [*slots, *attributes.values()]
-
-
-def _readable(sock: socket.socket) -> bool:
-    with selectors.DefaultSelector() as selector:
-        try:
-            selector.register(sock, selectors.EVENT_READ)
-        except (OSError, ValueError):  # the worker has closed it
-            return False
-        return bool(selector.select(0))

@@ -27,7 +27,7 @@ from ._target import Target
 
 #: How long a frame must stay in a read, and in a send, to count as blocked. Most sends
 #: never block, such as a metric's on a socket that all threads share.
-READ_STAY = 0.005
+READ_STAY = 0.01
 SEND_STAY = 0.05
 #: How long after its interrupt a worker counts as lingering.
 LINGER = 0.25
@@ -97,7 +97,9 @@ class Search:
             keeps_reading = last is not None and last() is call.sock
         if keeps_reading or not wait:
             stay = 0 if keeps_reading else SEND_STAY if call.sends else READ_STAY
-            target.provided(partial(_frames.stays_in, thread, call), after=stay)
+            quiet = not (keeps_reading or call.sends)
+            witness = partial(_frames.stays_in, thread, call, quiet)
+            target.provided(witness, after=stay, drain=quiet)
             target.add_socket(call.sock)
 
     def _may_lose(self, call: SocketCall) -> bool:

@@ -38,9 +38,9 @@ class Target:
     ) -> None:
         """Set the condition, and how many seconds from now it must still hold.
 
-        `drain` is for a worker that is known to be asleep. If its reply arrives between
-        the check and the shutdown, it would succeed and put a dead connection back in
-        its pool. With the reply dropped, it fails and closes the connection.
+        `drain` is for a worker that is still waiting. If its reply arrives between the
+        check and the shutdown, it would succeed and put a dead connection back in its
+        pool. With the reply dropped, it fails and closes the connection.
         """
         self._witness, self._drain = witness, drain
         self.due = time.monotonic() + after
