@@ -12,6 +12,7 @@ from ..helpers import PATIENCE, posix_only, run_script, succeed
 from .attempts import run_virtual
 
 
+@pytest.mark.slow
 def test_runs_on_several_threads_keep_the_books_whole():
     hedger = Hedger(budget=0.25, burst=1)
 

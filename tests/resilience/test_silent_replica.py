@@ -35,7 +35,11 @@ async def read_timeouts(hedger, fns):
 
 @pytest.mark.parametrize(
     ("give_up", "arrival_gap"),
-    [(cancel_scope, 0.05), (timeout_option, 10), (read_timeouts, 0.01)],
+    [
+        (cancel_scope, 0.05),
+        pytest.param(timeout_option, 10, marks=pytest.mark.slow),
+        pytest.param(read_timeouts, 0.01, marks=pytest.mark.slow),
+    ],
 )
 async def test_it_spends_its_budget_while_one_of_three_replicas_is_silent(
     autojump_clock, give_up, arrival_gap

@@ -88,16 +88,6 @@ def api(request):
     return request.param
 
 
-def in_turn(server, ask):
-    """Two attempts whose requests reach the server in order."""
-
-    async def second():
-        await server.wait_for(lambda: server.requests == 1)
-        return ask()
-
-    return ask, second
-
-
 @pytest.mark.parametrize("stall", ["headers", "token"])
 async def test_a_stalled_stream_is_rescued_and_the_server_sees_it_leave(api, stall):
     hedger = Hedger(delay=0.01)

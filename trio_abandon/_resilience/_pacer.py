@@ -16,7 +16,7 @@ from .._scope._joiners import AnySuccessful
 from .._scope._scope import Scope
 from .._scope._subtask import Subtask
 from .._scope._tolerance import Tolerate
-from .._scope.shortcuts._fork_all import call_or_fail
+from .._scope.shortcuts._fork_all import fork_one
 from ._waiters import Waiters
 
 
@@ -106,10 +106,7 @@ class Pacer(AnySuccessful):
             accept = self._accept
             if accept is not None:
                 accept = partial(self._check_value, accept, index)
-            if scope._is_open() and (
-                call := call_or_fail(scope, "each of async_fns", async_fn, (), 0)
-            ):
-                scope._start(Subtask(f"{call[1][:-3]}[{index}]"), call[0], None, accept)
+            fork_one(scope, async_fn, index, accept)
             if len(self._indexes) == index:
                 return  # the scope has stopped
             cause = self._to_replace.popleft() if self._to_replace else None
