@@ -1,4 +1,5 @@
 import copy
+import dis
 import enum
 import gc
 import itertools
@@ -10,6 +11,7 @@ from functools import partial
 
 import pytest
 import trio
+from trio.lowlevel import currently_ki_protected
 from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
 from trio_abandon import CancelToken, TokenCancelled
@@ -298,3 +300,34 @@ def test_a_cancel_from_a_thread_reaches_a_future_before_it_returns():
     future = token.cancel_future(Future())
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(lambda: token.cancel() and future.cancelled()).result()
+
+
+async def test_ctrl_c_at_any_step_of_a_cancel_skips_no_callback_and_repeats_none():
+    def ctrl_c(frame, event, arg):
+        ours = frame.f_code is not callback.__code__
+        frame.f_trace_opcodes = ours
+        # CPython runs signal handlers after a call instruction, and not before it.
+        calling = "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        open_to_it = ours and not calling and not currently_ki_protected()
+        if event in ("call", "opcode") and open_to_it and next(steps) == point:
+            raise KeyboardInterrupt
+        return ctrl_c if ours else None
+
+    def callback():
+        calls.append("Python")
+
+    earlier = sys.gettrace()
+    for point in itertools.count():
+        token, steps, calls = CancelToken(), itertools.count(), []
+        token.on_cancel(callback)
+        token.on_cancel(partial(calls.append, "C"))
+        sys.settrace(ctrl_c)
+        try:
+            token.cancel()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(earlier)
+        assert calls == ["Python", "C"] * token.cancelled, point
+    assert point > 10

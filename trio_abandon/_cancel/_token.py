@@ -18,14 +18,14 @@ from trio.lowlevel import (
 )
 
 from .._util._checks import (
-    call_hook,
     check_hook,
+    check_hook_result,
     check_number,
     check_type,
     name_of,
     require_trio,
 )
-from .._util._ctrl_c import call_interruptibly
+from .._util._ctrl_c import call_interruptibly, came_before_the_call
 from .._util._errors import safe_repr
 from .._util._log import log_error
 from ._bridge import Bridge
@@ -241,12 +241,15 @@ class CancelToken:
 
 def _run_callback(callback: Callable[[], object], direct: bool) -> None:
     try:
-        if direct:
-            # Unprotected, so that a token that it cancels is as direct as this one.
-            call_interruptibly(call_hook, "callback", callback)
-        else:
-            call_hook("callback", callback)
+        # Unprotected, so that a token that it cancels is as direct as this one.
+        result = call_interruptibly(callback) if direct else callback()
+        if result is not None:
+            check_hook_result("callback", callback, (), result)
     except Exception as error:
         log_error(
             logging.ERROR, error, "on_cancel callback %r raised", name_of(callback)
         )
+    except KeyboardInterrupt as interrupt:
+        if direct and came_before_the_call(interrupt):
+            _run_callback(callback, False)
+        raise

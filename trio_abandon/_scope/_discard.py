@@ -7,7 +7,6 @@ it are open to Ctrl-C too. An interrupt that lands in those steps is held back u
 
 from __future__ import annotations
 
-import dis
 import inspect
 import logging
 from collections.abc import Callable
@@ -18,7 +17,11 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._util._checks import check_hook_result
-from .._util._ctrl_c import await_interruptibly, call_interruptibly
+from .._util._ctrl_c import (
+    await_interruptibly,
+    call_interruptibly,
+    came_before_the_call,
+)
 from .._util._log import log_error, logger
 
 Discard: TypeAlias = Callable[[Any], object]
@@ -60,7 +63,7 @@ async def _try_discard(
     except KeyboardInterrupt as interrupt:
         interrupts.append(interrupt)
         if not results:
-            return not (list(unsent) or _landed_on_entry(interrupt))
+            return not (list(unsent) or came_before_the_call(interrupt))
     if not results:
         raise RuntimeError("discard raised StopIteration")  # which `map` hides
     [result] = results
@@ -76,7 +79,8 @@ async def _try_discard(
             if not _is_unstarted(result):
                 # A plain function that returned this coroutine has had the value.
                 return not (
-                    _landed_on_entry(interrupt) and inspect.iscoroutinefunction(discard)
+                    came_before_the_call(interrupt)
+                    and inspect.iscoroutinefunction(discard)
                 )
 
 
@@ -85,19 +89,3 @@ def _is_unstarted(awaitable: object) -> bool:
         isinstance(awaitable, CoroutineType)
         and inspect.getcoroutinestate(awaitable) == inspect.CORO_CREATED
     )
-
-
-def _landed_on_entry(interrupt: KeyboardInterrupt) -> bool:
-    """Whether the function that we called was interrupted before its first statement.
-
-    CPython runs signal handlers at the ``RESUME`` instruction that starts a function.
-    """
-    ours = __name__, call_interruptibly.__module__
-    entry = interrupt.__traceback__
-    while entry is not None and entry.tb_frame.f_globals.get("__name__") in ours:
-        entry = entry.tb_next
-    if entry is None:
-        return False
-    instructions = dis.get_instructions(entry.tb_frame.f_code)
-    start = next((each.offset for each in instructions if each.opname == "RESUME"), -1)
-    return entry.tb_lasti <= start

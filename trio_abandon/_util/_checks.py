@@ -104,7 +104,7 @@ def check_hook(name: str, fn: object, *, allow_async: bool = False) -> None:
 
 def call_hook(name: str, fn: Callable[..., Any], *args: object) -> Any:
     """Call a sync hook, and refuse a hidden coroutine or generator."""
-    result = call_sync(name, fn, *args)
+    result = fn(*args)
     check_hook_result(name, fn, args, result)
     return result
 
@@ -112,8 +112,14 @@ def call_hook(name: str, fn: Callable[..., Any], *args: object) -> Any:
 def check_hook_result(
     name: str, fn: object, args: tuple[object, ...], result: object
 ) -> None:
-    """Refuse what `check_hook` cannot see, such as a ``lambda`` around a generator."""
+    """Refuse what `check_hook` cannot see, such as a ``lambda`` around a generator.
+
+    For a hook that may be async, call this only on a result that is not awaitable.
+    """
     kind = type(result)
+    if type(result) is CoroutineType:
+        result.close()
+        raise _not_sync(name, fn)
     if (kind is GeneratorType or kind is AsyncGeneratorType) and not any(
         result is arg for arg in args
     ):

@@ -7,10 +7,11 @@ through the two functions here. Where no run is active, `HoldCtrlC` protects.
 
 from __future__ import annotations
 
+import dis
 import signal
 import threading
 from collections.abc import Awaitable, Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TypeVar, TypeVarTuple
 
 from trio.lowlevel import disable_ki_protection
@@ -34,6 +35,30 @@ def call_interruptibly(fn: Callable[[*Ts], T], *args: *Ts) -> T:
 @disable_ki_protection
 async def await_interruptibly(async_fn: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
     return await async_fn(*args)
+
+
+def came_before_the_call(interrupt: KeyboardInterrupt) -> bool:
+    """Whether `call_interruptibly` or its twin ran no statement of the user's.
+
+    What was owed to that function, such as a value, is then still owed.
+    """
+    ours = call_interruptibly.__code__, await_interruptibly.__code__
+    entry = interrupt.__traceback__
+    entry = entry and entry.tb_next  # the first is the frame that caught it
+    if entry is None or entry.tb_frame.f_code not in ours:
+        return True
+    if entry.tb_lasti < _offset_of("CALL_FUNCTION_EX", entry.tb_frame.f_code):
+        return True
+    # CPython runs signal handlers at the instruction that starts a function.
+    called = entry.tb_next
+    return called is not None and (
+        called.tb_lasti <= _offset_of("RESUME", called.tb_frame.f_code)
+    )
+
+
+def _offset_of(opname: str, code: CodeType) -> int:
+    found = (each for each in dis.get_instructions(code) if each.opname == opname)
+    return next((each.offset for each in found), -1)
 
 
 class HoldCtrlC:
