@@ -8,7 +8,7 @@ async def query(pool, sql, params=None):
 
     def work():
         with pool.connection() as conn:
-            with to_thread.on_abandon(conn.cancel_safe, repeat_every=0.1):
+            with to_thread.on_abandon(conn.cancel_safe, repeat_every=0.05):
                 return conn.execute(sql, params).fetchall()
 
     return await to_thread.run_sync(work, interrupt_sockets=True)
@@ -20,7 +20,7 @@ async def query_sqlalchemy(engine, statement):
     def work():
         with engine.begin() as conn:
             cancel = conn.connection.driver_connection.cancel_safe
-            with to_thread.on_abandon(cancel, repeat_every=0.1):
+            with to_thread.on_abandon(cancel, repeat_every=0.05):
                 return conn.execute(statement).all()
 
     return await to_thread.run_sync(work, interrupt_sockets=True)

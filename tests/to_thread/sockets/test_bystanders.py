@@ -17,7 +17,7 @@ import pytest
 import trio
 
 from trio_abandon import to_thread
-from trio_abandon.to_thread._sockets import _bystanders, _watch
+from trio_abandon.to_thread._sockets import _audit, _bystanders, _watch
 
 from ...helpers import PATIENCE, ROOT, posix_only
 from ..tools import Gate, settle, wait_for
@@ -27,6 +27,7 @@ from .tools import (
     cancel_in_vain,
     disconnected,
     intact,
+    is_asleep,
     linux_only,
     methods,
     read_request,
@@ -133,6 +134,25 @@ def test_a_number_that_was_reused_under_the_worker(read, method, server):
     cancel_in_vain(future)
     assert new.send(b"x") == 1
     peer.close()
+
+
+@methods("kernel")
+def test_its_socket_is_not_taken_for_a_newer_one(method, server, monkeypatch):
+    """It connects and blocks while another thread is midway through making a socket."""
+    gate, real, main = Gate(), _audit.cpu_time, threading.current_thread()
+
+    def cpu_time(thread):
+        if threading.current_thread() is main and not gate.opened.is_set():
+            gate.open()
+            assert server.accept().recv(1)
+            wait_for(lambda: is_asleep(thread))
+        return real(thread)
+
+    future = blocked(lambda: (gate(), server.receive()))
+    monkeypatch.setattr(_audit, "cpu_time", cpu_time)
+    socket.socket().close()
+    future.cancel()
+    settle()
 
 
 @methods("both", "portable")

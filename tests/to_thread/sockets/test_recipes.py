@@ -144,7 +144,9 @@ def connect(tmp_path):
     with contextlib.ExitStack() as stack:
 
         def connect():
-            conn = sqlite3.connect(tmp_path / "db", PATIENCE, check_same_thread=False)
+            conn = sqlite3.connect(
+                tmp_path / "db", timeout=PATIENCE, check_same_thread=False
+            )
             return stack.enter_context(contextlib.closing(conn))
 
         connect().executescript(

@@ -193,12 +193,12 @@ def _on_http_send(connection: object) -> None:
 def _on_new_socket(sock: object) -> None:
     if not is_socket(sock):
         return
-    serial = next(_serials)
-    _made.add(serial, sock)
+    # The order matters, as other threads make sockets too. A serial number drawn
+    # after a clock was read belongs to a socket that gets its descriptor later still.
     for each in workers.copy().values():
-        then, first = each._asleep_since
-        if (now := cpu_time(each.native_thread)) != then or serial < first:
-            each._asleep_since = now, serial
+        if (now := cpu_time(each.native_thread)) != each._asleep_since[0]:
+            each._asleep_since = now, next(_serials)
+    _made.add(next(_serials), sock)
     worker = workers.get(threading.get_ident())
     tls = getattr(sys.modules.get("ssl"), "SSLSocket", ())
     if worker and issubclass(type(sock), tls):

@@ -35,6 +35,8 @@ class Wait(NamedTuple):
     descriptors: dict[int, int | None]
 
 
+RUNNING = Wait(None, {})
+
 #: The numbers of system calls: on x86-64, and in the table that Arm64, RISC-V and
 #: LoongArch share.
 SYSCALLS = {
@@ -98,8 +100,9 @@ def wait_of(thread: int) -> Wait | None:
 
 def _read_wait(thread: int) -> Wait:
     number, *fields = _read_file(_syscall_file(thread)).split()
-    kind = None if number == b"running" else _kinds().get(int(number))
-    if kind is None:
+    if number == b"running":
+        return RUNNING
+    if (kind := _kinds().get(int(number))) is None:
         return Wait(None, {})
     args = [int(field, 16) for field in fields]
     first = ctypes.c_int(args[0]).value  # the rest of an int's register is undefined

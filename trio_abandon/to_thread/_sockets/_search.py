@@ -64,7 +64,8 @@ class Search:
                 self._ask_frame(target, wait, lingers)
             if lingers and own and not target.sockets:
                 self._ask_references(target, wait)
-        conclusive = wait and not target.sockets and (lingers or not own)
+        asleep_elsewhere = wait and wait is not _procfs.RUNNING
+        conclusive = asleep_elsewhere and not target.sockets and (lingers or not own)
         self._nothing_at = cpu_time if conclusive else None
 
     def _ask_kernel(self, target: Target, wait: _procfs.Wait) -> None:
