@@ -70,10 +70,10 @@ class PoolGuard:
     def __init__(self, size: int) -> None:
         #: Whether a cancelled HTTP/2 request was found to be beyond our mending.
         self.loses_streams = False
-        self._size = size
+        self._size = size  # while no more than this many are open, none is queued
         self._open = 0  # requests that want a connection, or have not given it back
-        self._unwatched: set[_Request] = set()
-        self._holds = 0
+        self._unwatched: set[_Request] = set()  # those that came while there was room
+        self._holds = 0  # see `_hold_slots`
         self._held_back = ParkingLot()
         # One at a time: a request that leaves may itself free a slot.
         self._exit = trio.StrictFIFOLock()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable
 from functools import partial
 from types import TracebackType
@@ -80,8 +79,9 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
 
     async def _send_copy(self, request: Any, trace: Trace) -> Any:
         # The transport under us may change its request, as a signing one does.
-        own = copy.copy(request)
-        own.stream = request.stream
+        # Not `copy.copy`, which goes through pickling's hooks and drops the body.
+        own = object.__new__(type(request))
+        vars(own).update(vars(request))
         own.headers = request.headers.copy()
         own.extensions = {**request.extensions, "trace": trace}
         response = await self._transport.handle_async_request(own)
