@@ -30,8 +30,8 @@ class Exchange:
     async def end(self):
         await self._send(h11.EndOfMessage())
 
-    async def respond(self, status=200, text="", headers=()):
-        headers = [("content-length", str(len(text))), *dict(headers).items()]
+    async def respond(self, status=200, text=""):
+        headers = [("content-length", str(len(text)))]
         head = h11.Response(status_code=status, headers=headers)
         await self._send(head, h11.Data(text.encode()), h11.EndOfMessage())
 

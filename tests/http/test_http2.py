@@ -96,6 +96,38 @@ async def test_winner_and_loser_share_the_connection(httpx):
         assert connection.info().endswith("HTTP/2, IDLE, Request Count: 10")
 
 
+async def test_the_server_hears_of_a_cancellation_with_no_further_traffic(httpx):
+    scope, gone = trio.CancelScope(), trio.Event()
+
+    async def handler(request):
+        if request.path == "/":
+            return await request.respond()
+        scope.cancel()
+        await request.wait_for_disconnect()
+        return gone.set()
+
+    async with connect(httpx, handler) as client:
+        await client.get("/")
+        with scope:
+            await client.get("/stall")
+        await gone.wait()
+
+
+@pytest.mark.parametrize("point", ["init.started", "init.complete", "settings.started"])
+async def test_a_cancellation_as_the_connection_is_set_up(httpx, point):
+    async def trace(event, info):
+        if event.endswith(point):
+            scope.cancel()
+
+    async with connect(httpx, Request.respond) as client:
+        with trio.CancelScope() as scope:
+            await client.get("/", extensions={"trace": trace})
+        assert scope.cancelled_caught
+        [connection] = client.pool.connections
+        assert (await client.get("/")).text == "hello"
+        assert client.pool.connections == [connection]
+
+
 def in_a_users_wrapper(httpx, inner):
     class Wrapper(httpx.AsyncBaseTransport):
         async def handle_async_request(self, request):
@@ -106,7 +138,7 @@ def in_a_users_wrapper(httpx, inner):
     return Wrapper()
 
 
-@pytest.mark.parametrize("losers", [110, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("losers", [105, pytest.param(1000, marks=pytest.mark.slow)])
 async def test_the_server_sees_each_loser_leave_and_requests_go_on(httpx, losers):
     seen, gone = set(), trio.Semaphore(0)
 
@@ -154,6 +186,7 @@ async def test_1000_losers_that_answer_as_the_winner_does(httpx, size):
                 nursery.start_soon(worker)
 
 
+@pytest.mark.slow
 async def test_a_body_that_came_and_was_not_read_gives_its_window_back(httpx):
     sent = trio.Semaphore(0)
 

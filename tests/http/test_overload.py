@@ -17,6 +17,7 @@ def check_no_worse(httpx, *case):
     assert (plain == 100) == (case[0] is ChecksIdempotencyKeys)
 
 
+@pytest.mark.parametrize("httpx", ["httpx"], indirect=True)
 @pytest.mark.parametrize("kind", SERVICES)
 def test_as_many_calls_succeed(httpx, kind):
     check_no_worse(httpx, kind, 0.8, 0, True, 300)

@@ -178,6 +178,13 @@ async def test_a_queued_request_is_cancelled_as_a_response_closes(connect, route
                     await free_a_slot_and_cancel_the_queue(client, holder.aclose, lead)
 
 
+# httpcore2 has mended its queue, so a race there is less likely to show anything.
+queue_race = pytest.mark.parametrize(
+    "httpx", ["httpx", pytest.param("httpx2", marks=pytest.mark.slow)], indirect=True
+)
+
+
+@queue_race
 @pytest.mark.parametrize(
     ("ending", "point"),
     [
@@ -335,29 +342,41 @@ async def test_only_a_request_at_risk_gets_a_watcher(connect, route):
         assert await watchers_of(client, 4) == 4
 
 
-async def test_a_request_that_lost_its_idle_connection_is_cancelled_in_the_queue(
-    connect,
-):
+@queue_race
+async def test_a_request_that_came_in_time_and_lost_its_place_is_cancelled(connect):
     """httpcore 1.0 promises one idle connection to all who come in the same tick."""
 
     async def handler(exchange):
         await (hello if exchange.path == "/hello" else endless)(exchange)
 
-    async def hold(scope):
+    async def hold(client, scope, queued, holders):
+        async def trace(event, info):
+            queued.discard(scope)
+
         with scope:
-            await client.post("/")
+            async with client.stream("POST", "/", extensions={"trace": trace}) as got:
+                holders.send_nowait(got)
+                await trio.sleep_forever()
+
+    async def trial(client, lead):
+        await client.get("/hello")
+        scopes = [trio.CancelScope() for _ in range(6)]
+        queued, (holders, responses) = set(scopes), trio.open_memory_channel(6)
+        async with trio.open_nursery() as nursery:
+            for scope in scopes:
+                nursery.start_soon(hold, client, scope, queued, holders)
+            held = [await responses.receive() for _ in range(5)]
+            [last] = queued
+            nursery.start_soon(held[0].aclose)
+            await ticks(lead)
+            last.cancel()
+            await ticks(50)
+            nursery.cancel_scope.cancel()
 
     async with serve(handler) as server:
-        for lead in [*range(-4, 5)] * 4:
-            async with connect(server, 1) as client, trio.open_nursery() as nursery:
-                await client.get("/hello")
-                scopes = [trio.CancelScope(), trio.CancelScope()]
-                for scope in scopes:
-                    nursery.start_soon(hold, scope)
-                await ticks(15)
-                scopes[lead > 0].cancel()
-                await ticks(abs(lead))
-                scopes[lead <= 0].cancel()
+        for lead in [*range(1, 5)] * 6:
+            async with connect(server, 5) as client:
+                await trial(client, lead)
 
 
 async def test_a_request_is_cancelled_just_as_another_fills_the_pool(connect):

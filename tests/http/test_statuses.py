@@ -95,6 +95,7 @@ async def test_a_hedge_that_is_due_as_the_refusal_comes_is_not_sent(
     scripted, autojump_clock
 ):
     async def refuse(late, request):
+        await request.extensions["trace"]("has a connection", {})
         await trio.sleep(2)
         await ticks(late)
 

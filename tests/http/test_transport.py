@@ -360,7 +360,8 @@ def test_each_module_needs_only_its_own_library_and_names_its_extra(has, lacks):
         import sys
         sys.modules["{lacks}"] = sys.modules["{lacks.replace("x", "core")}"] = None
         from trio_abandon.{has} import HedgedTransport
-        print(type(HedgedTransport()).__name__)
+        from {has} import MockTransport
+        print(type(HedgedTransport(MockTransport(print))).__name__)
         import trio_abandon.{lacks}
         """
     )

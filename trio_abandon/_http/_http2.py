@@ -26,13 +26,7 @@ from .._cancel._background_task import BackgroundTask
 #: The most seconds for which a step that must not be cut holds a cancellation off.
 GRACE = 1.0
 
-PRIVATE_PARTS = (
-    "_connection_error",
-    "_events",
-    "_h2_state",
-    "_network_stream",
-    "_write_outgoing_data",
-)
+PRIVATE_PARTS = ("_events", "_h2_state", "_network_stream", "_write_outgoing_data")
 
 _CANCEL = 0x8  # the error code for a stream that is no longer needed (RFC 9113)
 
@@ -45,7 +39,7 @@ class Http2Stream:
         self._request = request
         self._id = stream_id
         if not isinstance(connection._network_stream, _WholeWrites):
-            connection._network_stream = _WholeWrites(connection)
+            connection._network_stream = _WholeWrites(connection._network_stream)
 
     @classmethod
     def find(cls, info: dict[str, Any]) -> Http2Stream | None:
@@ -86,9 +80,8 @@ class Http2Stream:
 class _WholeWrites:
     """Stands in for a connection's network stream, and lets a write finish."""
 
-    def __init__(self, connection: Any) -> None:
-        self._connection = connection
-        self._stream = connection._network_stream
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -114,6 +107,6 @@ class _WholeWrites:
             await watcher.stop()
         if shield.cancelled_caught:
             # The server has stopped reading, and nothing can follow half a frame.
-            self._connection._connection_error = True
+            # The next write fails, and httpcore then retires the connection.
             await trio.aclose_forcefully(self._stream)
             await trio.lowlevel.checkpoint()

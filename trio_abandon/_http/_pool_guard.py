@@ -120,9 +120,6 @@ class PoolGuard:
         try:
             with request.shield:
                 response = await await_interruptibly(send, request.trace)
-        except BaseException:
-            request.has_response = False
-            raise
         finally:
             self._unwatched.discard(request)
             request.ended.set()
