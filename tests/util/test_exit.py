@@ -134,6 +134,20 @@ def test_the_child_of_a_bare_fork_waits_at_the_end_of_its_run(output):
 
 
 @posix_only
+def test_the_end_of_a_run_does_not_flush_behind_a_stuck_write(output):
+    assert output("""
+        if (pid := os.fork()) == 0:
+            _exit.EXIT_WAIT, File.write = 0.01, lambda *args: threading.Event().wait()
+            sys.stdout = File()
+            sys.stdout.flush = lambda: slowly(b"flushed")
+            owe("write")
+            slowly(b"ended")
+            os._exit(0)
+        os.waitpid(pid, 0)
+    """) == ["ended"]
+
+
+@posix_only
 def test_no_other_process_waits_at_the_end_of_a_run(output):
     assert output("""
         def main():

@@ -223,6 +223,33 @@ async def test_in_a_stream_it_spans_steps_and_only_the_close_abandons():
     assert ran == [1]
 
 
+def test_a_call_owes_an_interrupt_until_its_blocks_callback_has_run():
+    """A sweep's clock must not jump while the callback may yet free the worker."""
+    gate, hook = Gate(), Gate()
+    future = submit(within, hook, gate)
+    assert gate.entered.wait(PATIENCE)
+    seen = [future._call.owes_interrupt()]
+    future.cancel()
+    seen.append(future._call.owes_interrupt())
+    hook.open()
+    wait_for(lambda: not future._call.owes_interrupt())
+    gate.open()
+    assert seen == [False, True]
+
+
+def test_the_callback_may_close_the_generator_that_holds_its_block():
+    def rows():
+        with on_abandon(lambda: (generator.close(), gate.open())):
+            yield
+
+    gate, generator, got = Gate("freed"), rows(), []
+    future = submit(lambda: gate(next(generator)), discard=got.append)
+    assert gate.entered.wait(PATIENCE)
+    future.cancel()
+    settle()
+    assert got == ["freed"]
+
+
 @pytest.fixture
 def server():
     with socket.create_server(("127.0.0.1", 0)) as server:

@@ -320,6 +320,8 @@ def test_a_child_leaves_a_block_without_its_parents_callback():
     import warnings
     warnings.simplefilter("ignore", DeprecationWarning)
 
+    from trio_abandon.to_thread._calls import _interrupt
+
     def fork(cancel):
         with to_thread.on_abandon(work):
             cancel()
@@ -328,7 +330,7 @@ def test_a_child_leaves_a_block_without_its_parents_callback():
                 freed.set()
             else:
                 signal.alarm(20)  # ends a deadlock
-        return os.waitpid(pid, 0)[1] if pid else os._exit(0)
+        return os.waitpid(pid, 0)[1] if pid else os._exit(len(_interrupt.open_blocks))
 
     async def main():
         with trio.CancelScope() as scope:

@@ -202,6 +202,30 @@ def test_the_error_of_a_drivers_interrupt_is_one_line(in_block, bug, caplog):
     assert ("interrupted: OperationalError(" in caplog.text) is not bug
 
 
+def test_a_built_in_method_is_no_driver(caplog):
+    gate, box = Gate(error=KeyError()), [None]
+    started(gate, on_abandon=box.clear).cancel()
+    wait_for(lambda: not box)
+    gate.open()
+    settle()
+    assert logged(caplog) == [("INFO", gate.error)]
+
+
+def test_an_interrupts_error_cannot_add_a_line(caplog):
+    class DriverError(Exception):
+        def __repr__(self):
+            return "one\ntwo"
+
+    class Driver(Gate):
+        def interrupt(self):
+            self.open()
+
+    driver = Driver(error=DriverError())
+    started(driver, on_abandon=driver.interrupt).cancel()
+    settle()
+    assert "was interrupted: one two\n" in caplog.text
+
+
 def test_a_drivers_error_before_its_interrupt_keeps_its_traceback(caplog):
     conn = sqlite3.connect(":memory:")
     conn.close()

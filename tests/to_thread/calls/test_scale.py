@@ -9,6 +9,7 @@ import pytest
 
 from trio_abandon import CancelToken, cancel_on_signals, to_thread
 from trio_abandon.to_thread import AbandonLimiter, submit
+from trio_abandon.to_thread._calls import _slots
 
 from ...helpers import PATIENCE
 from ..tools import Gate, leaves_no_call, settle, started, wait_for  # noqa: F401
@@ -31,17 +32,23 @@ def test_one_wait_for_many_calls_looks_at_each_a_few_times():
             looks.append(None)
             return super().__contains__(call)
 
-    limiter, looks, slow, go = AbandonLimiter(2), [], Gate(), Gate()
+    limiter, looks, slow, futures = AbandonLimiter(3), [], Gate(), []
     limiter._slots.holders = CountingSet()
 
     def fan_out():
-        jobs = [slow, go, *[int] * 300, slow.open]
-        return cf.wait([submit(job, limiter=limiter) for job in jobs], PATIENCE)
+        futures.extend(submit(job, limiter=limiter) for job in [slow, *[int] * 200])
+        return cf.wait(futures, PATIENCE)
 
     future = submit(fan_out, limiter=limiter)
-    threading.Timer(0.02, go.open).start()
+    wait_for(lambda: _slots._awaited and all(each.done() for each in futures[1:]))
+    # Each time that one of these ends, the limiter looks for a worker that can lend.
+    others = [submit(gate := Gate(), limiter=limiter)]
+    others += [submit(int, limiter=limiter) for _ in range(200)]
+    gate.open()
+    assert not cf.wait(others, PATIENCE).not_done
+    slow.open()
     assert not future.result(PATIENCE).not_done
-    assert len(looks) < 20 * 300
+    assert len(looks) < 20 * 400
 
 
 @pytest.mark.parametrize("size", [500, pytest.param(50_000, marks=pytest.mark.slow)])
