@@ -55,7 +55,9 @@ async def test_it_reaches_the_caller(kind):
     except kind as exc:
         caught = exc
     assert caught is thing
-    assert submit(opened(value=thing)).result(PATIENCE) is thing
+    future = submit(opened(value=thing))
+    assert future.result(PATIENCE) is thing
+    assert f"returned {kind.__name__}" in repr(future)
     future = submit(opened(error=thing))
     assert cf.wait([future], PATIENCE, cf.FIRST_EXCEPTION).done
     assert future.exception() is raised_by(future.result) is thing

@@ -13,17 +13,11 @@ from trio.lowlevel import enable_ki_protection
 
 from ..._cancel._cancellation import describe_origin
 from ..._cancel._token import TokenCancelled
-from ..._util._ctrl_c import HoldCtrlC
+from ..._util._ctrl_c import SIGNAL_CHECK, HoldCtrlC
 from ._call import Call, current_holder
 from ._slots import begin_wait, end_wait
 
 T = TypeVar("T")
-
-#: The longest single wait of the main thread, in seconds. Python runs signal handlers
-#: only there, and only a signal that interrupts its wait ends it. One that comes just
-#: before the wait does not, nor one that the OS gives to another thread, nor any on
-#: Windows before Python 3.14. Ctrl-C would then do nothing until the call had ended.
-_SIGNAL_CHECK = 0.1
 
 
 @final
@@ -131,7 +125,7 @@ class CallFuture(Future[T]):
 
     def _wait_until(self, deadline: float) -> BaseException | None:
         on_main = threading.current_thread() is threading.main_thread()
-        step = _SIGNAL_CHECK if on_main else threading.TIMEOUT_MAX
+        step = SIGNAL_CHECK if on_main else threading.TIMEOUT_MAX
         while (left := deadline - time.monotonic()) > step:
             try:
                 return super().exception(step)

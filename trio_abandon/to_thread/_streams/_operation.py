@@ -56,11 +56,6 @@ class Operation(Call):
         self._takes_more = True
         self._last_step: Callable[[], None] | None = None
 
-    @property
-    def begun(self) -> Latch[bool]:
-        (begun := Latch[bool]()).set(True)
-        return begun
-
     def worker_token(self) -> CancelToken:
         # Abandoning cancels `token`. A generator that sleeps on `current_token()` would
         # die of one impatient reader, so the worker sees the stream's token instead.
