@@ -83,9 +83,10 @@ class Worker:
     #: Its CPU time, and the first socket that was made since it has had that time.
     _asleep_since: tuple[int | None, int] = (None, 0)
 
-    def __init__(self, name: str, token: CancelToken) -> None:
+    def __init__(self, name: str, token: CancelToken | None = None) -> None:
         self.name = name
-        self._token = token
+        #: The call's. It may be set as late as the abandonment, which most never see.
+        self.token = token
 
     def begin(self) -> None:
         if not _hook_installed:
@@ -137,11 +138,12 @@ class Worker:
 
     def _use(self, fd: int, sock: object) -> None:
         if self.abandoned:
+            assert self.token is not None
             self.has_interrupted = True
             # An `OSError`, on which clients close their sockets.
             raise ConnectionAbortedError(
                 errno.ECONNABORTED, f"the call {self.name!r} was abandoned"
-            ) from TokenCancelled(self._token)
+            ) from TokenCancelled(self.token)
         _owners[fd] = self
         self._record().descriptors.add(fd)
         if is_socket(sock):
