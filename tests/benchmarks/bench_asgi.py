@@ -1,7 +1,11 @@
 """What `CancelMiddleware` adds to a trivial request through Hypercorn.
 
-The client is a bare socket in the same process, so nearly all the time is the server's.
+The client is in the same process. With a bare socket, nearly all the time is the
+server's, which is the hardest case.
 """
+
+from contextlib import asynccontextmanager
+from functools import partial
 
 import h2.connection
 import h2.events
@@ -14,7 +18,7 @@ from starlette.routing import Route
 from trio_abandon import CancelToken
 from trio_abandon.asgi import CancelMiddleware
 
-from ..http.asgi.serving import serving, with_lifespan
+from ..http.asgi.serving import client, connect, serving, with_lifespan
 from .harness import compare
 
 HEADERS = [("host", "localhost"), ("x-timeout-ms", "20000")]
@@ -30,7 +34,7 @@ async def at_once(request):
     return PlainTextResponse("ok")
 
 
-async def after_a_wait(request):
+async def waits(request):
     await trio.sleep(1e-9)
     return PlainTextResponse("ok")
 
@@ -49,7 +53,14 @@ def quart():
     return app
 
 
-async def http1(stream):
+@asynccontextmanager
+async def with_httpx(port):
+    async with client(port, "1.1") as http:
+        yield partial(http.get, "/", headers=HEADERS)
+
+
+@asynccontextmanager
+async def http1(port):
     lines = ["GET / HTTP/1.1", *map(": ".join, HEADERS), "", ""]
     request = "\r\n".join(lines).encode()
 
@@ -58,10 +69,12 @@ async def http1(stream):
         while not (await stream.receive_some()).endswith(b"ok"):
             pass
 
-    return get
+    async with await connect(port) as stream:
+        yield get
 
 
-async def http2(stream):
+@asynccontextmanager
+async def http2(port):
     connection = h2.connection.H2Connection()
     connection.initiate_connection()
     target = [(":method", "GET"), (":scheme", "http"), (":path", "/")]
@@ -74,10 +87,11 @@ async def http2(stream):
         while not any(isinstance(each, h2.events.StreamEnded) for each in events):
             events = connection.receive_data(await stream.receive_some())
 
-    return get
+    async with await connect(port) as stream:
+        yield get
 
 
-async def one(work, app, connect, target):
+async def one(work, app, open_client, target):
     wrapped = CancelMiddleware(
         app, token=CancelToken(), grace=10, timeout=30, timeout_header="X-Timeout-Ms"
     )
@@ -85,24 +99,20 @@ async def one(work, app, connect, target):
     async with (
         serving(with_lifespan(wrapped), **options) as ours,
         serving(with_lifespan(app), **options) as bare,
-        await trio.open_tcp_stream("127.0.0.1", ours) as to_ours,
-        await trio.open_tcp_stream("127.0.0.1", bare) as to_bare,
+        open_client(ours) as get_ours,
+        open_client(bare) as get_bare,
     ):
-        rivals = {"without": (await connect(to_bare), target)}
-        await compare(work, await connect(to_ours), rivals, calls=40)
+        await compare(work, get_ours, {"without": (get_bare, target)}, calls=25)
 
 
 async def run():
-    await one("plain ASGI, HTTP/1.1", plain, http1, 1.1)
-    await one("plain ASGI, HTTP/2", plain, http2, 1.1)
-    await one("Starlette, HTTP/1.1", starlette(at_once), http1, 1.1)
-    await one("Quart-Trio, HTTP/1.1", quart(), http1, 1.1)
-    await one("Starlette, a handler that waits", starlette(after_a_wait), http1, None)
+    await one("Starlette, from httpx", starlette(at_once), with_httpx, 1.1)
+    await one("Starlette, from a socket", starlette(at_once), http1, 1.1)
+    await one("plain ASGI, from a socket", plain, http1, 1.1)
+    await one("plain ASGI, from a socket, HTTP/2", plain, http2, 1.1)
+    await one("Quart-Trio, from a socket", quart(), http1, 1.1)
+    await one("a handler that waits, from a socket", starlette(waits), http1, None)
 
 
 def main():
     trio.run(run)
-
-
-if __name__ == "__main__":
-    main()

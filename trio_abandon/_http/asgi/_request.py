@@ -106,14 +106,14 @@ class Request:
         finally:
             _current.reset(earlier)
             try:
-                if self._is_cancelled() or self._alarm is not None:
+                if self._alarm is not None or not self._responded:
                     await self._finish()
             finally:
                 self._receiver.close()
 
     async def _finish(self) -> None:
         """Let the supervisor answer for a cancelled app, and join the tasks."""
-        if self._token.cancelled and not (
+        if self._is_cancelled() and not (
             self._responded or self._token.origin == _SERVER
         ):
             self._start_tasks()
