@@ -102,7 +102,8 @@ async def one(work, app, open_client, target):
         open_client(ours) as get_ours,
         open_client(bare) as get_bare,
     ):
-        await compare(work, get_ours, {"without": (get_bare, target)}, calls=25)
+        rivals = {"without": (get_bare, target)}
+        await compare(work, get_ours, rivals, calls=70, rounds=13)
 
 
 async def run():
@@ -111,7 +112,7 @@ async def run():
     await one("plain ASGI, from a socket", plain, http1, 1.1)
     await one("plain ASGI, from a socket, HTTP/2", plain, http2, 1.1)
     await one("Quart-Trio, from a socket", quart(), http1, 1.1)
-    await one("a handler that waits, from a socket", starlette(waits), http1, None)
+    await one("a handler that waits, from a socket", starlette(waits), http1, 1.1)
 
 
 def main():

@@ -26,7 +26,13 @@ TEXT = {**REASON, "shutdown": "SIGTERM"}
 each_event = pytest.mark.parametrize("event", REASON)
 
 
-@pytest.fixture(params=[apps.starlette, apps.fastapi, apps.quart])
+@pytest.fixture(
+    params=[
+        apps.starlette,
+        pytest.param(apps.fastapi, marks=pytest.mark.slow),
+        apps.quart,
+    ]
+)
 async def service(request, clock, release):
     return Service(request.param, clock, apps.Probe(release))
 

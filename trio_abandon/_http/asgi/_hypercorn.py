@@ -1,7 +1,7 @@
 """What ASGI cannot ask of Hypercorn 0.18, done through its internals.
 
-Both functions need the server's own ``send``, a method of its object for the request.
-Given any other, or a Hypercorn that has changed, they do nothing and return false.
+It all needs the server's own ``send``, a method of its object for the request. Given
+any other, or a Hypercorn that has changed, the functions do nothing and return false.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from ._types import Send
 _CANCEL = 8  # HTTP/2's error code
 
 
-def _stream_of(send: Send) -> Any:
+def stream_of(send: Send) -> Any:
+    """Hypercorn's object for the request, or ``None``."""
     stream = getattr(send, "__self__", None)
     ours = type(stream).__module__ == "hypercorn.protocol.http_stream"
     return stream if ours else None
@@ -38,7 +39,7 @@ def mend_http2(send: Send) -> bool:
     enough. And when the client leaves, a send that waits for it is never woken.
     """
     try:
-        protocol = _stream_of(send).send.__self__
+        protocol = stream_of(send).send.__self__
         if type(protocol.streams) is dict:
             protocol.handle = partial(
                 _handle, protocol, protocol.handle, protocol.stream_buffers
@@ -62,7 +63,7 @@ async def break_off(send: Send, http2: bool) -> bool:
     Hypercorn closes only once the app has returned, and never resets: an HTTP/2
     client would wait for the rest for as long as its connection stays busy.
     """
-    stream = _stream_of(send)
+    stream = stream_of(send)
     try:
         if stream.state.name == "REQUEST":
             return False  # it refused the app's headers, and will answer 500 itself

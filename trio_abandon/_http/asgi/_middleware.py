@@ -6,8 +6,6 @@ import math
 import re
 from typing import Any, final
 
-import trio
-
 from ..._cancel._token import CancelToken
 from ..._util._checks import check_callable, check_number, check_type, require_trio
 from ._request import Request
@@ -61,8 +59,8 @@ class CancelMiddleware:
             await self._app(scope, receive, send)
             return
         require_trio("CancelMiddleware")
-        deadline = trio.current_time() + self._timeout_of(scope)
-        request = Request(scope, receive, send, deadline, self._shutdown, self._grace)
+        timeout = self._timeout_of(scope)
+        request = Request(scope, receive, send, timeout, self._shutdown, self._grace)
         await request.run(self._app)
 
     def _timeout_of(self, scope: Message) -> float:

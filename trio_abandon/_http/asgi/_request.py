@@ -2,7 +2,8 @@
 
 The app runs in the server's task. Beside it, a reader waits for the client to
 disconnect, and a supervisor waits for the request to be cancelled and then answers the
-client. They would be most of our cost, so they start only once the app has to wait.
+client. They would be most of our cost, so they start only once the app has to wait
+(`WaitDetector`) or, on a busy server, once it has run for a while (`Backlog`).
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ from ..._cancel._errors import cancel_reason
 from ..._cancel._latch import TrioListener
 from ..._cancel._token import CancelToken
 from ..._util._ctrl_c import await_interruptibly
+from ._backlog import current_backlog
+from ._hypercorn import stream_of
 from ._receiver import Receiver
 from ._sender import PATIENCE, Sender
 from ._side_tasks import SideTasks
@@ -64,7 +67,7 @@ class Request:
         scope: Message,
         receive: Receive,
         send: Send,
-        deadline: float,
+        timeout: float,
         shutdown: CancelToken | None,
         grace: float,
     ) -> None:
@@ -74,7 +77,10 @@ class Request:
         self._token = CancelToken()
         self._receiver = Receiver(receive, self._client_left)
         self._sender = Sender(scope, send, self._receiver)
-        self._app_scope = trio.CancelScope(deadline=deadline)
+        self._arrival = trio.current_time()
+        self._app_scope = trio.CancelScope(deadline=self._arrival + timeout)
+        # A near deadline needs its supervisor on time, as does a test with no server.
+        self._may_start_late = timeout >= 1 and stream_of(send) is not None
         #: The supervisor waits in this, which has the same deadline as the app.
         self._alarm: trio.CancelScope | None = None
         self._in_last_send = False
@@ -84,6 +90,7 @@ class Request:
     @enable_ki_protection
     async def run(self, app: App) -> None:
         earlier = _current.set(self._token)
+        backlog, watch = current_backlog(), self._watch
         try:
             if self._shutdown is not None and self._shutdown.cancelled:
                 self._cancel_for_shutdown()
@@ -93,7 +100,10 @@ class Request:
                     coro = await_interruptibly(
                         app, self._scope, self._receiver.receive, self._send
                     )
-                    await WaitDetector(coro, self._app_waits)
+                    if self._may_start_late and backlog.add(watch, self._arrival):
+                        await coro
+                    else:
+                        await WaitDetector(coro, self._app_waits)
                 except BaseException:
                     if not self._is_cancelled():
                         raise
@@ -105,6 +115,7 @@ class Request:
             raise
         finally:
             _current.reset(earlier)
+            backlog.discard(watch)
             try:
                 if self._alarm is not None or not self._responded:
                     await self._finish()
@@ -181,8 +192,11 @@ class Request:
         if not self._in_last_send or not (
             self._receiver.uploaded or self._scope.get("method") in ("GET", "HEAD")
         ):
-            self._is_cancelled()
-            self._start_tasks()
+            self._watch()
+
+    def _watch(self) -> None:
+        self._is_cancelled()  # the deadline may have passed already
+        self._start_tasks()
 
     def _start_tasks(self) -> None:
         if self._alarm is not None:

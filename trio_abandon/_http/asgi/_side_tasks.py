@@ -1,7 +1,7 @@
 """Tasks that run beside a block which has opened no nursery for them.
 
-A nursery has to be opened before the app starts, for every request, and that is a fifth
-of what the middleware costs. These are system tasks, which `stop` joins as one would.
+A nursery has to be opened before the app starts, so even the requests that need no task
+would pay for one. These are system tasks, which `stop` joins as a nursery would.
 """
 
 from __future__ import annotations
