@@ -7,7 +7,14 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Coroutine
-from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from types import (
+    AsyncGeneratorType,
+    BuiltinFunctionType,
+    CoroutineType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+)
 from typing import Any
 
 from trio.lowlevel import in_trio_run, in_trio_task
@@ -82,7 +89,7 @@ def check_callables(name: str, fns: tuple[object, ...]) -> None:
 
 def check_sync_fn(name: str, fn: object) -> None:
     check_callable(name, fn)
-    if _is(inspect.iscoroutinefunction, fn):
+    if _code_flags(fn) & inspect.CO_COROUTINE:
         raise _not_sync(name, fn)
 
 
@@ -97,8 +104,11 @@ def call_sync(name: str, fn: Callable[..., Any], *args: object) -> Any:
 
 def check_hook(name: str, fn: object, *, allow_async: bool = False) -> None:
     """Accept a function that does its work when called, as a generator's does not."""
-    (check_callable if allow_async else check_sync_fn)(name, fn)
-    if _is(inspect.isgeneratorfunction, fn) or _is(inspect.isasyncgenfunction, fn):
+    check_callable(name, fn)
+    flags = _code_flags(fn)
+    if flags & inspect.CO_COROUTINE and not allow_async:
+        raise _not_sync(name, fn)
+    if flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
         raise _never_runs(name, fn)
 
 
@@ -126,14 +136,23 @@ def check_hook_result(
         raise _never_runs(name, fn)
 
 
-def _is(test: Callable[[object], bool], fn: object) -> bool:
-    """Apply one of `inspect`'s tests, which look up attributes that may raise."""
+def _code_flags(fn: object) -> int:
+    """The flags of the code that a call runs. `inspect` would add 3% to `run_sync`."""
+    if type(fn) is FunctionType:
+        return fn.__code__.co_flags
+    if type(fn) is MethodType:
+        return _code_flags(fn.__func__)
+    if type(fn) is BuiltinFunctionType:
+        return 0
+    if isinstance(fn, functools.partial):
+        return _code_flags(fn.func)
     try:
-        return test(fn) or (
-            not isinstance(fn, type) and test(type(fn).__call__)  # a callable object
-        )
-    except Exception:
-        return False
+        if inspect.iscoroutinefunction(fn):  # such as Cython's, or an `AsyncMock`
+            return inspect.CO_COROUTINE
+    except Exception:  # an object's `__getattr__` may raise anything
+        pass
+    call = type(fn).__call__
+    return call.__code__.co_flags if type(call) is FunctionType else 0
 
 
 def _never_runs(name: str, fn: object) -> TypeError:

@@ -4,18 +4,10 @@ from __future__ import annotations
 
 import logging
 import traceback
-from types import TracebackType
 
 from ._errors import safe_repr
 
 logger = logging.getLogger("trio_abandon")
-
-
-def exc_info(
-    error: BaseException,
-) -> tuple[type[BaseException], BaseException, TracebackType | None]:
-    """Spell it out, because `logging` drops an error that is false."""
-    return type(error), error, error.__traceback__
 
 
 def log_error(level: int, error: BaseException, message: str, *args: object) -> None:
