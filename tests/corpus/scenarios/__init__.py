@@ -1,0 +1,1 @@
+"""A module for each library. Each imports only what its oldest release installs."""

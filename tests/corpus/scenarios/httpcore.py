@@ -1,0 +1,73 @@
+"""Scenarios for httpcore and for its fork httpcore2, whichever is being swept."""
+
+import importlib
+import os
+
+import trio
+
+from ..peers import HOST, answer_http, serving, tls_contexts
+
+httpcore = importlib.import_module(os.environ["CORPUS_LIBRARY"])
+
+
+def open_pool(**options):
+    # A default context would load every certificate of the system, in each run.
+    return httpcore.AsyncConnectionPool(ssl_context=tls_contexts()[1], **options)
+
+
+async def assert_usable(pool, url):
+    with trio.move_on_after(60) as waited:
+        assert (await pool.request("GET", url)).content == b"ok"
+    assert not waited.cancelled_caught, "the pool has lost its connection"
+
+
+async def pool_closes_quietly(trial):
+    async with serving(answer_http) as port, open_pool() as pool:
+        with trial.cancellable():
+            await pool.request("GET", f"http://{HOST}:{port}")
+
+
+async def pool_survives_a_response(trial):
+    async with serving(answer_http) as port, open_pool(max_connections=1) as pool:
+        url = f"http://{HOST}:{port}"
+        async with pool.stream("GET", url) as response:
+            with trial.cancellable():
+                await response.aread()
+        await assert_usable(pool, url)
+
+
+async def pool_survives_a_request(trial):
+    async with serving(answer_http) as port, open_pool(max_connections=1) as pool:
+        url = f"http://{HOST}:{port}"
+        with trial.cancellable():
+            await pool.request("GET", url)
+        await assert_usable(pool, url)
+
+
+async def pool_survives_a_queue(trial):
+    async with serving(answer_http) as port, open_pool(max_connections=1) as pool:
+        url = f"http://{HOST}:{port}"
+
+        async def occupy(task_status):
+            async with pool.stream("GET", url):
+                task_status.started()
+                await trio.sleep(1)
+
+        async with trio.open_nursery() as nursery:
+            await nursery.start(occupy)
+            with trial.cancellable():
+                await pool.request("GET", url)
+        await assert_usable(pool, url)
+
+
+async def handshake_closes_its_socket(trial):
+    server_context, client_context = tls_contexts()
+
+    async def shake_hands(stream):
+        await trio.SSLStream(stream, server_context, server_side=True).do_handshake()
+
+    async with serving(shake_hands) as port:
+        stream = await httpcore.TrioBackend().connect_tcp(HOST, port)
+        with trial.cancellable():
+            secure = await stream.start_tls(client_context, HOST)
+            await secure.aclose()
