@@ -225,7 +225,7 @@ def test_a_suite_and_the_replay_of_one_failure(folder):
     check(output, messages, EXPECTED)
 
     failure = messages["test_it[a bug]"]
-    command = shlex.split(failure.rpartition("Replay it with: pytest")[2])
+    command = shlex.split(re.search("Replay it with: pytest (.*)", failure)[1])
     assert command[1].startswith("--sweep-replay=seed=3,only=")
     (folder / "runs.txt").unlink()
     assert run_pytest(folder, *command)[1] == {"test_it[a bug]": failure}

@@ -45,12 +45,12 @@ def is_trusted(frame: FrameType) -> bool:
 
 def is_plumbing(frame: FrameType) -> bool:
     """Whether it is code that only carries the user's: Trio, pytest, the stdlib."""
-    return _is_plumbing(module_of(frame), frame.f_code.co_filename)
+    return _is_plumbing(frame.f_globals.get("__name__"), frame.f_code.co_filename)
 
 
 @lru_cache(maxsize=1024)
-def _is_plumbing(module: str, filename: str) -> bool:
-    package = module.partition(".")[0]
+def _is_plumbing(module: object, filename: str) -> bool:
+    package = str(module).partition(".")[0]
     if package in sys.stdlib_module_names:
         # A user's module may be called `queue` or `code` too.
         stdlib = os.path.dirname(traceback.__file__)

@@ -12,23 +12,18 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from trio_abandon.testing import CancellationBug, sweep_cancellation
+from trio_abandon.testing import sweep_cancellation
 from trio_abandon.testing._sweep import _run, _steps
 from trio_abandon.testing._sweep.clock import _clock
 
 from ...helpers import PATIENCE, posix_only, run_script
+from .tools import bug_in
 
 
 async def sleeps(trial):
     with trial.cancellable():
         await trio.sleep(1)
         await trio.sleep(1)
-
-
-def bug_in(scenario, **options):
-    with pytest.raises(CancellationBug) as caught:
-        sweep_cancellation(scenario, **options)
-    return caught.value
 
 
 def test_both_moments_of_each_await_are_tried():

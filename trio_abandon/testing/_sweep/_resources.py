@@ -177,6 +177,7 @@ class Resources:
                 and Leak(process.what, process.opened_at, True) in leaks
             ):
                 process.close()
+            process.value = None  # which lets go of its pipes
         self._processes.clear()
         self.close_lost()
         return leaks

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator
 from typing import NoReturn
 
 import trio
-from trio.lowlevel import Task, checkpoint, current_task
+from trio.lowlevel import Task, checkpoint, current_task, in_trio_run
 
 from .._places import Stack, current_stack, module_of, stack_of, thread_frames
 from ._options import Options
@@ -166,6 +166,7 @@ class Run(trio.abc.Instrument):
         scenario = async_fn()
         self.refused = False
         await scenario
+        self._clock.forget_waits()
         self._tasks.clear()  # so that the wait below counts as no steps
         self._release_slow_thread()
         if not self._subject.has_fixtures:  # whose teardown may yet end a thread
@@ -185,25 +186,23 @@ class Run(trio.abc.Instrument):
         yield from self._io.busy()
 
     def _wrap_job(self, job: Job, is_trios: bool) -> Job:
+        if not in_trio_run():  # a fixture's
+            return job
         started_at, slow = current_stack(), None
         if self.points.reaches_next("slow thread"):
             self.points.describe(
                 "a timer was let fire during a thread call", started_at
             )
-            slow = self._slow_thread = SlowThread()
-        key, jobs = object(), self._workers.trio_jobs if is_trios else {}
-        jobs[key] = None
+            slow = self._slow_thread = SlowThread(self._options.thread_wait)
 
         def watched_job() -> object:
-            jobs[key] = threading.get_ident()
             self.resources.watch_this_thread(started_at)
             try:
                 return job() if slow is None else slow.run(job)
             finally:
                 self.resources.leave_this_thread()
-                del jobs[key]
 
-        return watched_job
+        return self._workers.note_job(watched_job, is_trios)
 
     def _release_slow_thread(self) -> None:
         if self._slow_thread is not None:

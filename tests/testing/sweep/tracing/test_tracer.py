@@ -12,6 +12,7 @@ from trio_abandon.testing._sweep.tracing._tracer import Tracer, _both
 def tracer():
     tracer = Tracer()
     tracer.stop()
+    tracer._traces_plumbing = True
     return tracer
 
 

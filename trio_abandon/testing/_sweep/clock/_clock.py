@@ -48,6 +48,10 @@ class PatientClock:
     def progressed(self) -> None:
         self._idle_since = None
 
+    def forget_waits(self) -> None:
+        """A wait is known by its frame, which keeps the scenario's objects alive."""
+        self._first_seen.clear()
+
     def on_idle(self, timeout: float) -> bool:
         """The loop waited `timeout` and no task woke. Return whether none ever will."""
         if timeout != self.mock.autojump_threshold:

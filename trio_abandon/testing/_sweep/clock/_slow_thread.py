@@ -11,7 +11,7 @@ from types import FrameType
 import trio
 
 from ...._util._checks import call_sync
-from ....to_thread._calls._call import current
+from ....to_thread._calls._call import Call, current
 from ....to_thread._calls._worker import sleep
 from ..._stuck import StuckCall
 
@@ -23,7 +23,9 @@ class SlowThread:
     else when its function is about to return.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, thread_wait: float) -> None:
+        self._call: Call | None = None
+        self._give_up_at = time.monotonic() + thread_wait
         self._gate = StuckCall()
         self._started_at = trio.current_time()
         self.release = self._gate.release
@@ -50,10 +52,14 @@ class SlowThread:
                 and current.call
             )
         ):
+            self._call = current.call
             self._gate()
 
     def on_idle(self) -> None:
         """Let the call go once the tasks have answered a timer, or if there is none."""
+        call = self._call
+        if call and call.owes_interrupt() and time.monotonic() < self._give_up_at:
+            return  # a hook that loses the race with its worker never runs
         left = trio.lowlevel.current_statistics().seconds_to_next_deadline
         if left == math.inf or (left > 0 and trio.current_time() > self._started_at):
             self.release()

@@ -19,6 +19,7 @@ from ....to_thread._calls._call import Call
 from ....to_thread._streams._operation import Operation
 from ..._places import Stack, module_of, thread_frames, thread_stack
 from ..._stuck import waiters
+from .._thread_starts import Job
 from ._executors import EXECUTOR, has_work_coming, is_idle_executor
 
 #: Real seconds for something that is already on its way to arrive.
@@ -40,8 +41,10 @@ class Workers:
         self._old_waiters = set(waiters())
         self._calls: list[Call] = []
         self._ending = False
+        #: Until the run gives a thread work, a look at the threads is all it takes.
+        self._has_had_work = False
         #: The jobs of `trio.to_thread.run_sync`, each with its thread once it has one.
-        self.trio_jobs: dict[object, int | None] = {}
+        self._trio_jobs: dict[object, int | None] = {}
 
     def note_calls(self) -> None:
         """Call it after each step: a call leaves the registry before it is over."""
@@ -53,6 +56,23 @@ class Workers:
                 task = call.task
                 if task is None or task in self._tasks:
                     self._calls.append(call)
+                    self._has_had_work = True
+
+    def note_job(self, job: Job, is_trios: bool) -> Job:
+        """Call it for each job that the run starts, and run what it returns."""
+        self._has_had_work = True
+        if not is_trios:
+            return job
+
+        def listed_job() -> object:
+            self._trio_jobs[job] = threading.get_ident()
+            try:
+                return job()
+            finally:
+                del self._trio_jobs[job]
+
+        self._trio_jobs[job] = None
+        return listed_job
 
     def wait_started(self, timeout: float) -> None:
         """A call that is cancelled before its worker begins would test nothing."""
@@ -65,7 +85,10 @@ class Workers:
     def busy(self) -> Iterator[tuple[Hashable, float]]:
         """Identify each thread that may yet wake a task, and say how soon at most."""
         # Look at the stuck ones last. One that is released in between is then busy.
-        coming = list(filter(has_work_coming, self._new_threads()))
+        new_threads = self._new_threads()
+        if not (new_threads or self._has_had_work or _registry.calls):
+            return
+        coming = list(filter(has_work_coming, new_threads))
         calls, threads = self._live_calls(), self._other_threads()
         stuck = [
             each for key, each in waiters().items() if key not in self._old_waiters
@@ -98,7 +121,7 @@ class Workers:
         ]
         return alive + [
             ("a worker of trio.to_thread.run_sync", thread_stack(ident))
-            for ident in self.trio_jobs.copy().values()
+            for ident in self._trio_jobs.copy().values()
         ]
 
     def _live_calls(self) -> list[Call]:

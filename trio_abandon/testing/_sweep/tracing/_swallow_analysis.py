@@ -79,7 +79,7 @@ class _Trail:
                 self.wrapped_at = self.wrapped_at or self._clause_in(frame, 0)
             self.carrier, self.task = error, detail[0]
             self.lines.setdefault(frame, [])
-            self.in_plumbing = plumbing
+            self.in_plumbing, self.gave_way = plumbing, False
             self.in_trusted_exit = self.replaced = self.replacement_is_inside = False
         elif kind != "handling":
             self.in_trusted_exit = kind == "offered"
@@ -140,7 +140,10 @@ class SwallowAnalysis:
     """What the tracer's events add up to. It keeps no frame or exception alive."""
 
     def __init__(self, events: list[Event], *, finished: bool) -> None:
-        trails = _follow_all(events)
+        follower = _Follower()
+        for event in events:
+            follower.follow(event)
+        trails = follower.trails.values()
         #: Whether any await raised the sweep's `trio.Cancelled`.
         self.delivered = bool(trails)
         #: Each await that did, without repeats.
@@ -181,57 +184,84 @@ def _members(error: BaseException) -> Iterator[BaseException]:
         yield from _members(member)
 
 
-def _follow_all(events: list[Event]) -> list[_Trail]:
-    # Errors go by `id`, since a user's may be unhashable. The events keep them alive.
-    trails: dict[int, _Trail] = {}
-    # For each error, the trails that it is, holds, or was raised from.
-    carried: dict[int, list[_Trail]] = {}
-    # For each error, the trails that it was raised on top of. `__context__` cannot
-    # tell: neither a nursery nor `athrow` sets it.
-    replaces: dict[int, set[_Trail]] = {}
-    # For each error, the trails that began while it was being handled.
-    interrupted: dict[int, list[_Trail]] = {}
-    # For each member of a group, that group.
-    groups: dict[int, BaseException] = {}
-    for event in events:
+class _Follower:
+    """Builds the trails from the events.
+
+    Errors go by `id`, since a user's may be unhashable. The events keep them alive.
+    """
+
+    def __init__(self) -> None:
+        self.trails: dict[int, _Trail] = {}
+        # For each error, the trails that it is, holds, or was raised from.
+        self._carried: dict[int, list[_Trail]] = {}
+        # For each error, the trails that it was raised on top of. `__context__` cannot
+        # tell: neither a nursery nor `athrow` sets it.
+        self._replaces: dict[int, set[_Trail]] = {}
+        # For each error, the trails that came while it was being handled.
+        self._interrupted: dict[int, set[_Trail]] = {}
+        # For each member of a group, that group.
+        self._groups: dict[int, BaseException] = {}
+
+    def follow(self, event: Event) -> None:
         kind, frame, error, detail = event
         key = id(error)
         if kind == "went on":
-            for trail in replaces.get(key, ()):
+            for trail in self._replaces.get(key, ()):
                 trail.went_on(frame)
-            continue
-        if (
-            kind == "raised"
-            and (handled := detail[1]) is not None
-            and handled is not error
-        ):
-            under = {trails.get(id(each)) for each in _ours(handled)}
-            replaces.setdefault(key, set()).update(
-                (each for each in under if each is not None and frame in each.lines),
-                replaces.get(id(handled), ()),
-            )
-        for trail in replaces.get(key, ()):
+            return
+        handled = detail[1] if kind == "raised" and detail[1] is not error else None
+        if handled is not None:
+            self._note_replacement(error, handled, frame)
+        for trail in self._replaces.get(key, ()):
             if trail.carrier is not error:
                 trail.follow_replacement(event)
-        if kind != "handling":
-            # Cleanup may drop a cancellation so that the error it ran for goes on.
-            for trail in interrupted.pop(key, ()):
-                trail.gave_way = trail.is_swallowed()
         if kind == "raised":
-            # An error that is taken out of a group and raised stands for the group.
-            if (group := groups.pop(key, None)) is not None:
-                for trail in carried[id(group)]:
-                    trail.replaced |= trail.carrier is group
-            if isinstance(error, BaseExceptionGroup):
-                groups |= dict.fromkeys(map(id, _members(error)), error)
-        if key not in carried:
-            for cancelled in (ours := list(_ours(error))):
-                if id(cancelled) not in trails:
-                    trail = trails[id(cancelled)] = _Trail(cancelled)
-                    if (context := cancelled.__context__) is not None:
-                        interrupted.setdefault(id(context), []).append(trail)
-            carried[key] = [trails[id(cancelled)] for cancelled in ours]
+            self._note_groups(error)
+        carried = self._carried_by(error)
+        if handled is not None:
+            self._note_interruption(handled, carried)
+        if kind != "handling" and self._interrupted:
+            self._note_going_on(error)
         plumbing = is_plumbing(frame)
-        for trail in carried[key]:
+        for trail in carried:
             trail.follow(event, plumbing)
-    return list(trails.values())
+
+    def _carried_by(self, error: BaseException) -> list[_Trail]:
+        if (carried := self._carried.get(id(error))) is None:
+            carried = self._carried[id(error)] = []
+            for cancelled in _ours(error):
+                if (trail := self.trails.get(id(cancelled))) is None:
+                    trail = self.trails[id(cancelled)] = _Trail(cancelled)
+                    if cancelled.__context__ is not None:
+                        self._note_interruption(cancelled.__context__, [trail])
+                carried.append(trail)
+        return carried
+
+    def _note_replacement(
+        self, error: BaseException, handled: BaseException, frame: FrameType
+    ) -> None:
+        under = {self.trails.get(id(each)) for each in _ours(handled)}
+        self._replaces.setdefault(id(error), set()).update(
+            (each for each in under if each is not None and frame in each.lines),
+            self._replaces.get(id(handled), ()),
+        )
+
+    def _note_groups(self, error: BaseException) -> None:
+        """An error that is taken out of a group and raised stands for the group."""
+        if (group := self._groups.pop(id(error), None)) is not None:
+            for trail in self._carried[id(group)]:
+                trail.replaced |= trail.carrier is group
+        if isinstance(error, BaseExceptionGroup):
+            self._groups |= dict.fromkeys(map(id, _members(error)), error)
+
+    def _note_interruption(self, handled: BaseException, trails: list[_Trail]) -> None:
+        # A group's members too, as `except*` puts them in a new group to raise them.
+        for each in (handled, *_members(handled)):
+            self._interrupted.setdefault(id(each), set()).update(trails)
+
+    def _note_going_on(self, error: BaseException) -> None:
+        """Cleanup may drop a cancellation, so that the error it ran for goes on."""
+        for each in (error, *_members(error)):
+            for trail in self._interrupted.get(id(each), ()):
+                if trail.carrier is not error and trail.is_swallowed():
+                    trail.gave_way = True

@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeAlias
 import trio
 from trio.lowlevel import current_task, in_trio_task
 
-from ..._places import is_plumbing, is_trusted, thread_frames
+from ..._places import is_plumbing, is_trusted
 from ._bytecode import is_catching, is_returning
 
 TraceFunction: TypeAlias = Callable[[FrameType, Any, Any], Any]
@@ -61,11 +61,21 @@ class Tracer:
         self._handling: dict[FrameType, BaseException] = {}
         self._other: TraceFunction | None = sys.gettrace()
         self._hook = self._on_call if self._other is None else self._on_shared_call
-        for frame, _ in thread_frames(sys._getframe(1)):
-            if frame.f_trace is None:
-                frame.f_trace_lines = False
-            frame.f_trace = _both(self._on_event, frame.f_trace)
+        # What Trio and this package do with errors matters only once the user's code
+        # has seen one. Until then their frames, which are most, go untraced.
+        self._traces_plumbing = False
+        self._attach(sys._getframe(1), plumbing=False)
         sys.settrace(self._hook)
+
+    def _attach(self, innermost: FrameType, *, plumbing: bool) -> None:
+        """Trace frames that are running already, and so will make no "call" event."""
+        frame: FrameType | None = innermost
+        while frame is not None:
+            if is_plumbing(frame) == plumbing:
+                if frame.f_trace is None:
+                    frame.f_trace_lines = False
+                frame.f_trace = _both(self._on_event, frame.f_trace)
+            frame = frame.f_back
 
     def stop(self) -> list[Event]:
         """Return the events; none if a debugger took over, as they have gaps."""
@@ -94,8 +104,14 @@ class Tracer:
             caller = frame.f_back
             if caller is None or id(caller.f_code) in _CONDUITS:
                 return None
+            if not self._traces_plumbing and is_plumbing(frame):
+                return None
             self._note_exit(frame, caller)
-        elif not code.co_flags & _SUSPENDS or id(code) in _CONDUITS:
+        elif (
+            not code.co_flags & _SUSPENDS
+            or id(code) in _CONDUITS
+            or (not self._traces_plumbing and is_plumbing(frame))
+        ):
             return None
         frame.f_trace_lines = sys.exception() is not None and not is_plumbing(frame)
         return self._on_event
@@ -136,6 +152,9 @@ class Tracer:
                 self._events.append(("raised", frame, arg[1], (task, sys.exception())))
                 if not is_plumbing(frame):
                     frame.f_trace_lines = True
+                    if not self._traces_plumbing:
+                        self._traces_plumbing = True
+                        self._attach(frame, plumbing=True)
         elif (frame in self._offers or frame in self._handling) and is_returning(frame):
             self._note_going_on(frame)
             if frame in self._offers and (arg is None or arg is False):
