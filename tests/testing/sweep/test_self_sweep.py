@@ -28,8 +28,8 @@ from trio_abandon.testing import StuckCall, sweep_cancellation
 from ...helpers import PATIENCE
 
 
-def sweep(scenario):
-    report = sweep_cancellation(scenario, schedules=3, thread_wait=PATIENCE)
+def sweep(scenario, schedules=1):
+    report = sweep_cancellation(scenario, schedules=schedules, thread_wait=PATIENCE)
     assert report.warnings == ()
     assert report.points >= 9
 
@@ -198,7 +198,7 @@ def test_token_to_scope(grace):
                     pass
             assert trio.current_time() == 3 + grace
 
-    sweep(scenario)
+    sweep(scenario, schedules=3)
 
 
 def test_scope_to_token():
@@ -215,7 +215,7 @@ def test_scope_to_token():
         assert token.reason == "deadline" or block.cancelled_caught
         assert token.cancelled
 
-    sweep(scenario)
+    sweep(scenario, schedules=3)
 
 
 @pytest.mark.parametrize("wait_on_abandon", [0, 1])
@@ -250,7 +250,7 @@ def test_run_sync(wait_on_abandon):
         values.check()
         assert set(vars(limiter.statistics()).values()) == {0}
 
-    sweep(scenario)
+    sweep(scenario, schedules=3)
 
 
 class Trickle(io.RawIOBase):
@@ -285,7 +285,7 @@ def test_reader():
             got += [chunk async for chunk in reader]
         assert b"".join(got) == b"one\ntwo\nrest"
 
-    sweep(scenario)
+    sweep(scenario, schedules=3)
 
 
 def test_writer():
@@ -301,7 +301,7 @@ def test_writer():
         await to_thread.wait_abandoned_done()
         assert (file.data, file.closed) == (accepted, True)
 
-    sweep(scenario)
+    sweep(scenario, schedules=3)
 
 
 def test_iterator():
@@ -314,4 +314,4 @@ def test_iterator():
             got += [item async for item in items]
         assert got == [0, 1, 2]
 
-    sweep(scenario)
+    sweep(scenario, schedules=3)

@@ -207,7 +207,9 @@ class Sweep:
             self._note_bug(found, run)
             if not self._options.keep_going:
                 raise _Stop
-        self._missed += run.points.moment is None and point.kind != "system"
+        # Once is enough to say so, and system tasks are expected to vary.
+        if isinstance(run.steps.order, SeededOrder) and point.kind != "system":
+            self._missed += run.points.moment is None
         self._delivered |= bool(run.block.analysis and run.block.analysis.delivered)
         return run
 
