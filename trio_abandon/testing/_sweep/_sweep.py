@@ -128,6 +128,7 @@ class Sweep:
         points += passed["failure"]
         if self._options.slow_threads:
             points += passed["slow thread"]
+        points += passed["system"]  # real threads can change how many there are
         settled = set()
         for point in points:
             run = self._try(point, seeded, baseline)
@@ -136,9 +137,6 @@ class Sweep:
         # The fixed orders are the same under every seed, so one seed tries them.
         if baseline.steps.spawned and (is_last or only is not None):
             self._sweep_fixed_orders(baseline, settled)
-        # Real threads decide how many of these there are, so they must shift no other.
-        for point in passed["system"]:
-            self._try(point, seeded, baseline)
         if only is not None and only > self._number:
             raise ValueError(
                 f"only is {only}, but with seed {self._seed} the scenario has"
