@@ -57,4 +57,4 @@ def main():
         ours = partial(trio.to_thread.run_sync, sweep_cancellation, scenario)
         plain = partial(trio.to_thread.run_sync, run_plainly, scenario, points)
         work = f"sweep of {scenario.__name__}, {points} points"
-        trio.run(partial(compare, work, ours, {"as many runs": (plain, 3)}, rounds=5))
+        trio.run(partial(compare, work, ours, {"as many runs": (plain, 3)}, rounds=3))

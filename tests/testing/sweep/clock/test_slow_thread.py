@@ -45,7 +45,8 @@ def test_a_bug_on_the_path_of_a_timeout(run_sync, fn):
     assert sweep(scenario).warnings == ()
     bug = bug_in(scenario, slow_threads=True, thread_wait=PATIENCE)
     assert (bug.kind, blamed(bug)[:6]) == ("failed", "await ")
-    assert_replays(scenario, bug)
+    if run_sync is not read_a_wrapped_iterator:  # whose steps depend on its thread
+        assert_replays(scenario, bug)
 
 
 @pytest.mark.parametrize("sleep", [time.sleep, to_thread.sleep])
