@@ -61,6 +61,36 @@ def test_a_connection_that_went_back_to_an_httpx_pool(in_use, method, server):
         gate.open()
 
 
+@methods("both")
+def test_a_finished_httpx_response_leads_nowhere(method, server):
+    """Its connection now has unread data for a stream that is on no thread's stack."""
+    gate, clients = Gate(), [httpx.Client(timeout=None, verify=False)]
+    fetch, streams = lambda: clients[0].get(server.url()), []
+
+    def work():
+        response = fetch()
+        gate(response)
+
+    def open_stream():
+        request = clients[0].build_request("GET", server.url())
+        streams.append(clients[0].send(request, stream=True))
+
+    first = watched(work)
+    read_request(peer := server.accept())
+    answer(peer)
+    assert gate.entered.wait(PATIENCE)
+    second = to_thread.submit(open_stream)
+    read_request(peer)
+    peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n")
+    second.result(PATIENCE)
+    peer.sendall(b"o")
+    cancel_in_vain(first)
+    peer.sendall(b"k")
+    assert streams[0].read() == b"ok"
+    gate.open()
+    clients[0].close()
+
+
 @pytest.mark.parametrize("pool_type", [queue.Queue, queue.SimpleQueue])
 @pytest.mark.parametrize("borrowed", [False, True])
 def test_a_pooled_socket_still_in_a_variable(borrowed, pool_type, method, server):

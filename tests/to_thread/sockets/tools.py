@@ -129,6 +129,6 @@ def cancel_in_vain(future):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_watch._Interruption, "visit", visit)
         assert future.cancel()
-        late = time.monotonic() + _search.LINGER + _search.SEND_STAY
+        late = time.monotonic() + 2 * _search.LINGER + _search.SEND_STAY
         wait_for(lambda: sum(visits) >= 3 or not to_thread.statistics().abandoned)
     assert to_thread.statistics().abandoned, "the worker was freed"

@@ -37,8 +37,8 @@ def held_alone(
     """Those of `sockets` that the stacks `ours` hold, and no pool or other stack does.
 
     A stack holds what its variables lead to through attributes. What is in a list, a
-    queue or a global counts as pooled, unless it has unread data: some pools also list
-    the connections that are in use, and an idle one has nothing to read.
+    queue or a global counts as pooled. httpx also lists the connections that are in
+    use, so one that an open response has yet to read from is an exception.
     """
     held = _reach(_variables(ours))
     sockets = [sock for sock in sockets if id(sock) in held]
@@ -46,8 +46,17 @@ def held_alone(
         return []
     around = _reach([*_variables(ours), *_globals(ours)], containers=True)
     shared = [each for each in around.values() if issubclass(type(each), _CONTAINERS)]
-    pooled = _reach([*_globals(ours), *(x for c in shared for x in _referents(c))])
-    sockets = [sock for sock in sockets if id(sock) not in pooled or is_readable(sock)]
+    items = [*_globals(ours), *(item for each in shared for item in _referents(each))]
+    # Those that we also hold get a search of their own, which a big pool cannot crowd.
+    pooled = _reach(items) | _reach(item for item in items if id(item) in held)
+    reading = _reach(
+        x for x in held.values() if _attributes(x).get("is_closed") is False
+    )
+    sockets = [
+        sock
+        for sock in sockets
+        if id(sock) not in pooled or (id(sock) in reading and is_readable(sock))
+    ]
     for frame in others:
         if sockets:
             theirs = _reach(_variables([frame]))
@@ -100,13 +109,16 @@ def _referents(value: Any) -> list[object]:
     """An object's attributes, or a container's items."""
     if any(type(value) is kind for kind in _SIZED):
         return gc.get_referents(value) if len(value) < SEARCH_LIMIT else []
-    try:
-        attributes = object.__getattribute__(value, "__dict__")
-    except Exception:
-        attributes = None
-    if type(attributes) is not dict:
-        return gc.get_referents(value)
+    attributes = _attributes(value)
     if attributes.get("is_closed") is True:
         return []  # a finished httpx response still refers to its connection
     slots = [each for each in gc.get_referents(value) if each is not attributes]
     return [*slots, *attributes.values()]
+
+
+def _attributes(value: object) -> dict[str, object]:
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except Exception:
+        return {}
+    return found if type(found) is dict else {}

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import socket
 import time
-import weakref
 from functools import partial
 from types import FrameType
 
@@ -29,7 +28,8 @@ from ._target import Target
 #: never block, such as a metric's on a socket that all threads share.
 READ_STAY = 0.01
 SEND_STAY = 0.05
-#: How long after its interrupt a worker counts as lingering.
+#: How long after its interrupt a worker counts as lingering, and how much longer it must
+#: then be seen with the same socket.
 LINGER = 0.25
 
 
@@ -41,7 +41,9 @@ class Search:
         self._lingers_from = time.monotonic() + LINGER
         #: The worker's CPU time when a look found nothing. Until it runs, none will.
         self._nothing_at: int | None = None
-        self._last_read: weakref.ref[socket.socket] | None = None
+        #: When each socket was first suspected on the third kind of evidence.
+        self._suspects: dict[tuple[int, int], float] = {}
+        self._is_undecided = False
 
     def is_pointless(self) -> bool:
         then = self._nothing_at
@@ -53,7 +55,7 @@ class Search:
         lingers = time.monotonic() >= self._lingers_from
         cpu_time = _procfs.cpu_time(worker.native_thread)
         wait = _procfs.wait_of(worker.native_thread)
-        own = worker.own_sockets()
+        own, self._is_undecided = worker.own_sockets(), False
         if wait and wait.descriptors:
             asleep = partial(_procfs.stays_asleep, worker.native_thread, cpu_time)
             target.provided(asleep, drain=True)
@@ -66,7 +68,7 @@ class Search:
                 self._ask_references(target, wait)
         asleep_elsewhere = wait and wait is not _procfs.RUNNING
         conclusive = asleep_elsewhere and not target.sockets and (lingers or not own)
-        self._nothing_at = cpu_time if conclusive else None
+        self._nothing_at = cpu_time if conclusive and not self._is_undecided else None
 
     def _ask_kernel(self, target: Target, wait: _procfs.Wait) -> None:
         worker = self._worker
@@ -92,10 +94,12 @@ class Search:
         call = _frames.socket_call(_frames.innermost_frames().get(thread))
         if call is None or not self._may_lose(call):
             return
-        keeps_reading = False
-        if lingers and not call.sends:
-            last, self._last_read = self._last_read, weakref.ref(call.sock)
-            keeps_reading = last is not None and last() is call.sock
+        keeps_reading = (
+            lingers
+            and not call.sends
+            and _frames.is_readable(call.sock)
+            and self._is_confirmed(call.sock)
+        )
         if keeps_reading or not wait:
             stay = 0 if keeps_reading else SEND_STAY if call.sends else READ_STAY
             quiet = not (keeps_reading or call.sends)
@@ -117,15 +121,24 @@ class Search:
         worker, frames = self._worker, _frames.innermost_frames()
         if (frame := frames.get(worker.thread)) is None:
             return
-        target.provided(partial(_frames.stays_at, worker.thread, frame, repr(frame)))
+        witness = partial(_frames.stays_at, worker.thread, frame, repr(frame))
+        # Draining under a read that is under way could leave a gap in what it gets.
+        target.provided(witness, drain=not _frames.socket_call(frame))
         found = list(worker.own_sockets().values())
         if _frames.can_read_variables():
             found = self._held(found, frames)
         elif wait:
             return
         # With no evidence of any kind, who opened a socket is all that we can go by.
-        for sock in found:
+        for sock in filter(self._is_confirmed, found):
             target.add_socket(sock)
+
+    def _is_confirmed(self, sock: socket.socket) -> bool:
+        """One sighting may be of a worker that is short of CPU, and about to finish."""
+        now = time.monotonic()
+        first = self._suspects.setdefault((id(sock), sock.fileno()), now)
+        self._is_undecided = True
+        return now - first >= LINGER
 
     def _held(
         self, own: list[socket.socket], frames: dict[int, FrameType]
