@@ -61,6 +61,14 @@ async def test_it_spends_its_budget_while_one_of_three_replicas_is_silent(
     assert max(delays) < 0.2
 
 
+async def test_the_answers_cap_the_delay(autojump_clock):
+    hedger, healthy = Hedger(budget=0.5), partial(trio.sleep, 1)
+    await train(hedger, 1)
+    for first in [trio.sleep_forever, healthy] * 150:
+        await hedger.run(first, healthy)
+    assert hedger.statistics().delay == approx(2.02)
+
+
 async def test_a_timeout_or_a_late_failure_is_no_sample(autojump_clock):
     hedger = Hedger(budget=0, burst=0)
     await train(hedger, 1)

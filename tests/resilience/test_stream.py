@@ -197,6 +197,20 @@ async def test_a_call_cancelled_beforehand_opens_nothing(autojump_clock):
     assert (source.opened_at, hedger.statistics().calls) == (None, 0)
 
 
+async def test_nothing_is_opened_after_a_stop_that_races_the_start(autojump_clock):
+    source = Source("a")
+
+    class StopAtTheFork(trio.abc.Instrument):
+        def task_spawned(self, task):
+            if task.name == "Source.with_aclose":
+                scope.cancel()
+
+    trio.lowlevel.add_instrument(StopAtTheFork())
+    with trio.CancelScope() as scope:
+        await read_all(Hedger(), source.with_aclose)
+    assert (scope.cancelled_caught, source.opened_at) == (True, None)
+
+
 async def test_each_stream_is_told_why_it_is_cancelled(autojump_clock):
     reasons = []
 
@@ -234,6 +248,19 @@ async def test_the_budget_and_a_pause_apply(autojump_clock):
     for hedger in paused, Hedger(delay=1, budget=0, burst=0):
         fns = Source(9, "a").generator, Source("b").generator
         assert await read_all(hedger, *fns) == ["a"]
+
+
+async def test_a_context_manager_that_is_awaitable_too_is_entered(autojump_clock):
+    source = Source("a")
+    manager = source.manager()
+
+    class Both:
+        def __await__(self):
+            raise AssertionError("awaited")
+
+        __aenter__, __aexit__ = manager.__aenter__, manager.__aexit__
+
+    assert (await read_all(Hedger(), Both), source.closed_at) == (["a"], 0)
 
 
 async def test_a_safe_channel_and_a_memory_channel_are_streams(autojump_clock):

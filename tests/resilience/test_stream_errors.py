@@ -125,6 +125,7 @@ async def test_two_errors_from_ready_in_one_tick_lose_neither(caplog, autojump_c
 
     async def second():
         go.set()
+        await trio.lowlevel.cancel_shielded_checkpoint()
         yield "b"
 
     with pytest.raises(KeyError) as caught:
@@ -217,6 +218,23 @@ async def test_a_task_in_a_streams_nursery_may_fail_between_reads(
             if reads_on:
                 await anext(items)
     assert trio.current_time() == 2
+
+
+async def test_a_nursery_that_adds_to_the_error_of_a_read_keeps_its_group():
+    async def fail_on_the_way_out():
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise KeyError
+
+    @asynccontextmanager
+    async def stream():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(fail_on_the_way_out)
+            yield Source("a", OSError()).generator()
+
+    with pytest.RaisesGroup(OSError, KeyError):
+        await read_all(Hedger(), stream)
 
 
 async def test_an_error_that_comes_with_a_ctrl_c_is_kept(caplog, autojump_clock):

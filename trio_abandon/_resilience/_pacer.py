@@ -65,10 +65,6 @@ class Pacer(AnySuccessful):
         # A lone attempt's success leaves nothing to cancel: `run` is about to return.
         return decided and not (len(self._indexes) == 1 and self.won)
 
-    def partial_result(self) -> Any:
-        """A timeout can come between a lone attempt's success and the block's end."""
-        return self.result() if self.won else super().partial_result()
-
     def _check_value(self, accept: Accept, index: int, value: object) -> bool:
         try:
             check_accepted(accept, value)

@@ -66,7 +66,6 @@ class StreamAttempt(Generic[T]):
             if self._ended:
                 if (error := self.take_error()) is not None:
                     raise_as_is(error)
-                await checkpoint_if_cancelled()
                 raise trio.BrokenResourceError("the stream failed or was cancelled")
             self._idle.wake_all()
             await self._receivers.wait()
