@@ -56,7 +56,7 @@ class StreamBlock(Generic[T]):
         if timeout is not None:
             check_number("timeout", timeout)
         self._manager = open_scope(token=token, name="Hedger.stream")
-        self._race = partial(race, tolerate=tolerate, timeout=timeout, token=token)
+        self._race = partial(race, tolerate=tolerate, timeout=timeout)
         self._open_fns = open_fns
         self._ready = ready
         self._tolerate = tolerate
