@@ -11,7 +11,7 @@ from trio_abandon.to_thread._sockets import _audit, _frames, _procfs, _search, _
 from trio_abandon.to_thread._sockets._bystanders import Survey
 
 from ...helpers import PATIENCE, posix_only
-from ..tools import settle, wait_for
+from ..tools import Gate, settle, wait_for
 from .tools import blocked, disconnected, is_asleep, linux_only, methods, needs_gil
 
 pytestmark = posix_only
@@ -129,3 +129,24 @@ def test_the_error_of_a_freed_worker_has_no_traceback(method, server, caplog):
     settle()
     assert "BrokenPipeError" in caplog.text
     assert "Traceback" not in caplog.text
+
+
+@methods("both", "portable")
+def test_one_sighting_of_a_held_socket_is_not_enough(method, server, monkeypatch):
+    gate = Gate()
+
+    def work():
+        with socket.create_connection(server.address) as sock:
+            gate(sock)
+
+    blocked(work)
+    assert gate.entered.wait(PATIENCE)
+    monkeypatch.setattr(_search, "LINGER", 0)
+    interruption = _watch._Interruption(the_worker())
+    monkeypatch.setattr(_search, "LINGER", 1000)
+    interruption.visit(Survey())
+    assert not the_worker().has_interrupted
+    monkeypatch.setattr(_search, "LINGER", 0)
+    interruption.visit(Survey())
+    assert the_worker().has_interrupted
+    gate.open()

@@ -28,8 +28,8 @@ from ._target import Target
 #: never block, such as a metric's on a socket that all threads share.
 READ_STAY = 0.01
 SEND_STAY = 0.05
-#: How long after its interrupt a worker counts as lingering, and how much longer it must
-#: then be seen with the same socket.
+#: How long after its interrupt a worker counts as lingering, and how much longer it
+#: must then be seen with the same socket.
 LINGER = 0.25
 
 
