@@ -13,6 +13,7 @@ from pytest import approx
 from trio_abandon import CancelToken, Hedger, TokenCancelled
 from trio_abandon.testing import sweep_cancellation
 
+from .attempts import run_virtual
 from .streams import FORMS, Source, read_all
 
 
@@ -263,16 +264,20 @@ async def test_a_context_manager_that_is_awaitable_too_is_entered(autojump_clock
     assert (await read_all(Hedger(), Both), source.closed_at) == (["a"], 0)
 
 
-async def test_a_streams_own_deadline_may_pass_between_reads(autojump_clock):
+def test_a_streams_own_deadline_may_pass_between_reads():
     async def stream():
         with trio.move_on_after(1):
             yield "a"
             await trio.sleep_forever()
         yield "b"
 
-    async with Hedger().stream(stream) as items:
-        await trio.sleep(2)
-        assert [item async for item in items] == ["a", "b"]
+    async def main():
+        async with Hedger().stream(stream) as items:
+            await trio.sleep(2)
+            return [item async for item in items]
+
+    # In a run of its own, because pytest-trio would swallow a stray `Cancelled`.
+    assert run_virtual(main) == ["a", "b"]
 
 
 async def test_a_safe_channel_and_a_memory_channel_are_streams(autojump_clock):
