@@ -128,8 +128,8 @@ CLIENTS = [
     pytest.param(with_openai, Json, id="openai", marks=slow),
     pytest.param(with_boto3, Json, id="boto3", marks=slow),
     pytest.param(with_redis, "redis_server", id="redis", marks=[servers, slow]),
-    pytest.param(with_psycopg, "postgres", id="psycopg", marks=servers),
-    pytest.param(with_psycopg2, "postgres", id="psycopg2", marks=servers),
+    pytest.param(with_psycopg, "postgres", id="psycopg", marks=[servers, slow]),
+    pytest.param(with_psycopg2, "postgres", id="psycopg2", marks=[servers, slow]),
     pytest.param(with_pymysql, MySql, id="pymysql"),
 ]
 #: They wait in C, on a descriptor that no Python socket has.

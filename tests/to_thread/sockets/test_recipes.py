@@ -54,6 +54,7 @@ def database(library, url):
     engine.dispose()
 
 
+@pytest.mark.slow
 @pytest.mark.servers
 @pytest.mark.parametrize("library", ["psycopg_pool", "sqlalchemy"])
 async def test_a_postgres_query_stops_and_is_rolled_back(library, postgres, caplog):
@@ -77,6 +78,7 @@ async def test_a_postgres_query_stops_and_is_rolled_back(library, postgres, capl
 
 
 @linux_only
+@pytest.mark.slow
 @pytest.mark.servers
 @pytest.mark.parametrize("library", ["psycopg_pool", "sqlalchemy"])
 async def test_a_postgres_connection_that_goes_silent(library, postgres):

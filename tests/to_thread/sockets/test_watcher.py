@@ -235,7 +235,8 @@ def test_a_process_that_may_no_longer_read_its_own_threads():
     import ctypes
     print(is_freed())
     if os.getuid() == 0:
-        os.setuid(65534)
+        os.seteuid(65534)
     ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE, as a change of user does
     print(_procfs.wait_of(threading.get_native_id()), is_freed())
+    os.seteuid(os.getuid())  # coverage has a file to write
     """) == ["True", "None", "True"]
