@@ -11,7 +11,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from .records import BUGS, CURRENT, OPEN_BUGS, SEEDS, scenarios_of
+from .records import BUGS, CURRENT, OPEN_BUGS, SEEDS, kind_of, scenarios_of
 from .releases import Check, Release
 
 
@@ -58,7 +58,7 @@ def run(checks):
 def print_table(rows, results):
     lines = [("Library", "Release", "Scenario", "Role", "Expected", "Seeds")]
     for role, check in rows:
-        kind = check.finding[1:].partition("]")[0] if check.finding else "no bug"
+        kind = kind_of(check.finding) if check.finding else "no bug"
         lines.append((*check.release, check.scenario, role, kind, str(results[check])))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

@@ -13,6 +13,18 @@ import trio.testing
 from .peers import HOST, answer_http, serving, tls_contexts
 
 
+async def portal_passes_cancellation_on():
+    """A timeout ends the portal's task, and the block looks as if it had finished."""
+    from anyio.from_thread import BlockingPortal
+
+    with trio.CancelScope() as timeout:
+        async with BlockingPortal() as portal:
+            start = portal.start_task_soon
+            task = await trio.to_thread.run_sync(start, trio.sleep_forever)
+            timeout.relative_deadline = 0.1
+    return task.cancelled() and not timeout.cancelled_caught
+
+
 async def pool_survives_a_queue():
     """The pool makes a connection for a waiter that is already cancelled."""
     import httpcore

@@ -30,6 +30,10 @@ def failed(message, error="AssertionError"):
     return f"[failed] the scenario failed: {error}: {message}"
 
 
+def swallowed(filename):
+    return f"[swallowed] trio.Cancelled was swallowed ({filename}:"
+
+
 LEAKED_SOCKET = "[leaked resource] a socket was left open"
 LEFT_DIRECTORY = failed("the directory was left behind")
 LOST_CONNECTION = failed("the pool has lost its connection")
@@ -222,7 +226,7 @@ BUGS = [
         effect="The lifespan task swallowed `Cancelled`",
         source="https://github.com/pgjones/hypercorn/issues/238, and the diff",
         scenario="lifespan_passes_cancellation_on",
-        finding="[swallowed] trio.Cancelled was swallowed (lifespan.py:",
+        finding=swallowed("lifespan.py"),
     ),
     # 0.9.0 has the mend too, but written with `trio.MultiError`, which is gone.
     Bug(
@@ -251,10 +255,15 @@ CURRENT = {
 
 #: What the sweep finds in those. open_bugs.py shows each one without a sweep.
 OPEN_BUGS = {
+    ("anyio", "portal_passes_cancellation_on"): swallowed("from_thread.py"),
     ("httpcore", "pool_survives_a_queue"): LOST_CONNECTION,
     ("httpcore", "handshake_closes_its_socket"): LEAKED_SOCKET,
     ("trio-websocket", "client_closes"): LEAKED_SOCKET,
 }
+
+
+def kind_of(finding):
+    return finding[1:].partition("]")[0]
 
 
 def module_of(library):

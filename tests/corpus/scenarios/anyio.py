@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import anyio
+import anyio.from_thread
 import trio
 from anyio.streams.file import FileWriteStream
 from anyio.streams.tls import TLSStream
@@ -197,3 +198,9 @@ async def task_group_ends_its_tasks(trial):
             await group.start(child, "started")
             group.start_soon(child, "soon")
     assert not running
+
+
+async def portal_passes_cancellation_on(trial):
+    with trial.cancellable():
+        async with anyio.from_thread.BlockingPortal() as portal:
+            await anyio.to_thread.run_sync(portal.start_task_soon, anyio.sleep, 1)

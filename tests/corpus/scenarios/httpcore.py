@@ -31,7 +31,7 @@ async def pool_survives_a_response(trial):
     async with serving(answer_http) as port, open_pool(max_connections=1) as pool:
         url = f"http://{HOST}:{port}"
         async with pool.stream("GET", url) as response:
-            with trial.cancellable():
+            with trial.cancellable():  # only the read: closing was mended later
                 await response.aread()
         await assert_usable(pool, url)
 
