@@ -339,3 +339,41 @@ def test_a_child_leaves_a_block_without_its_parents_callback():
 
     trio.run(main)
     """) == ["0"]
+
+
+@posix_only
+def test_a_child_finds_pending_futures_cancelled_and_runs_no_callback_of_theirs():
+    assert output("""
+    import warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+
+    limiter = to_thread.AbandonLimiter(1)
+    finished = to_thread.submit(abs, -1)
+    finished.result()
+    futures = [to_thread.submit(work, limiter=limiter) for _ in range(2)]
+    for future in futures:
+        future.add_done_callback(lambda _, pid=os.getpid(): os.getpid() == pid or 1 / 0)
+
+    held = threading.Event()
+
+    def hold(future):
+        with future._condition:  # private to Future: see _calls/_future.py
+            held.set()
+            freed.wait()
+
+    threading.Thread(target=hold, args=[futures[0]]).start()
+    held.wait()
+    if (pid := os.fork()) == 0:
+        signal.alarm(30)
+        assert not concurrent.futures.wait(futures).not_done
+        for future in futures:
+            try:
+                future.result()
+            except concurrent.futures.CancelledError as error:
+                print(error.__cause__.reason, future.cancel())
+        print(finished.result(), flush=True)
+        os._exit(0)
+    os.waitpid(pid, 0)
+    freed.set()
+    print(*(future.result() for future in futures))
+    """) == [*["process", "forked", "True"] * 2, "1", "row", "row"]

@@ -14,10 +14,14 @@ from trio.lowlevel import enable_ki_protection
 from ..._cancel._cancellation import describe_origin
 from ..._cancel._token import TokenCancelled
 from ..._util._ctrl_c import SIGNAL_CHECK, HoldCtrlC
+from ..._util._fork import reset_in_child
 from ._call import Call, current_holder
 from ._slots import begin_wait, end_wait
 
 T = TypeVar("T")
+
+#: The futures that a forked child would wait on for ever, having none of the workers.
+_pending: dict[CallFuture[Any], None] = {}
 
 
 @final
@@ -31,7 +35,19 @@ class CallFuture(Future[T]):
         self._wait = wait
         self._wait_ends = math.inf
         self._waiters = _Waiters(call)
-        self.add_done_callback(_wake_waiters)
+        self.add_done_callback(_on_done)
+
+    def _note_pending(self) -> None:
+        reset_in_child(_cancel_parents_futures)
+        _pending[self] = None
+
+    def _cancel_in_child(self) -> None:
+        """Cancel it without its waiters and callbacks, which are the parent's."""
+        self._condition = threading.Condition()  # another thread may have held it
+        if self.cancelled() or not self.done():
+            super().__init__()
+            super().cancel()
+            self.set_running_or_notify_cancel()
 
     def _start(self) -> None:
         self._call.start(self._finished, for_user=True)
@@ -158,7 +174,12 @@ class _Waiters(list[Any]):
             end_wait(worker, (waiter, self._call))
 
 
-def _wake_waiters(future: Future[T]) -> None:
-    """`concurrent.futures.wait` ignores a cancelled future until this is called."""
-    if future.cancelled():
+def _on_done(future: Future[T]) -> None:
+    if future.cancelled():  # which `concurrent.futures.wait` ignores until told so
         future.set_running_or_notify_cancel()
+    _pending.pop(future, None)  # type: ignore[call-overload]
+
+
+def _cancel_parents_futures() -> None:
+    while _pending:
+        _pending.popitem()[0]._cancel_in_child()

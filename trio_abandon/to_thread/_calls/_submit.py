@@ -70,6 +70,7 @@ def submit(
     future: CallFuture[T] = CallFuture(call, wait_on_abandon)
     try:
         with HoldCtrlC():
+            future._note_pending()
             if not future._follow_token():
                 if call.enter(future._on_turn):
                     future._start()
