@@ -18,9 +18,20 @@ from .._util._fork import reset_in_child
 from .._util._log import log_error
 from ._latch import Latch
 
-#: The most threads that cancel futures for signal handlers. There are several, so that
+#: The most threads that cancel futures on behalf of others. There are several, so that
 #: one done-callback that blocks does not hold up every other future.
 MAX_HELPERS = 4
+
+#: Cancelling a future can cancel its worker's token, and that the next future, each
+#: seven frames deeper. After this many links, a helper goes on with a stack of its own.
+_MAX_DEPTH = 16
+
+
+class _Chain(threading.local):
+    depth = 0
+
+
+_chain = _Chain()
 
 # Signal handlers use these, so there is no lock: each `append` and `pop` is atomic.
 _cancels: deque[Callable[[], None]] = deque()
@@ -33,18 +44,22 @@ def cancel_when_set(
     """Call `cancel` when `latch` is set, unless `future` is done by then."""
 
     def cancel_and_log() -> None:
+        depth = _chain.depth
         try:
+            _chain.depth = depth + 1
             cancel()
         except Exception as error:
             log_error(
                 logging.ERROR, error, "could not cancel %s", object.__repr__(future)
             )
+        finally:
+            _chain.depth = depth
 
     def listener(direct: bool) -> None:
         # A handler may have interrupted `future.result()` between its look at the
         # state and its wait. The future's lock is reentrant, so a cancel from here
         # would get in and notify nobody. Another thread has to wait its turn.
-        if in_signal_handler():
+        if _chain.depth >= _MAX_DEPTH or in_signal_handler():
             reset_in_child(_forget_parent)
             _cancels.append(cancel_and_log)
             _start_helper()

@@ -2,6 +2,7 @@
 
 import concurrent.futures as cf
 import functools
+import sys
 import threading
 
 import pytest
@@ -163,3 +164,36 @@ def test_done_callbacks_keep_the_slot_and_can_lend_it():
     seen = counts(limiter)[1], second.done()
     callback.open()
     assert (seen, got, second.result(PATIENCE)) == ((1, False), [1], 0)
+
+
+def test_a_cancel_reaches_the_end_of_a_chain_deeper_than_python_can_recurse(caplog):
+    bottom, futures = threading.Event(), []
+
+    def descend(depth):
+        if not depth:
+            bottom.set()
+            to_thread.sleep(PATIENCE)
+        future = submit(descend, depth - 1, token=to_thread.current_token())
+        futures.append(future)
+        future.result()
+
+    top = submit(descend, 200)
+    assert bottom.wait(PATIENCE)
+    wait_for(lambda: len(futures) == 200)
+    top.cancel()
+    assert not cf.wait(futures, PATIENCE / 2).not_done
+    assert all(future.cancelled() for future in futures)
+    assert not [each for each in caplog.records if each.levelname == "ERROR"]
+
+
+def test_a_done_callback_that_exits_strands_no_call_in_the_queue():
+    limiter, gate = AbandonLimiter(1, 1), Gate()
+    stuck = submit(gate, limiter=limiter)
+    assert gate.entered.wait(PATIENCE)
+    queued = [submit(int, limiter=limiter) for _ in range(3)]
+    queued[0].add_done_callback(sys.exit)
+    with pytest.raises(SystemExit):
+        stuck.cancel()
+    done = [future.done() for future in queued]
+    gate.open()
+    assert done == [True] * 3

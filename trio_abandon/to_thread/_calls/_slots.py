@@ -99,11 +99,12 @@ class Slots:
     def serve(self) -> None:
         """Admit or refuse the waiting calls whose turn has come."""
         why = None  # worked out once, since a long queue may be refused whole
+        interrupt = None
         while self.queue:
             with lock:
                 refusal = None
                 if not self.queue:
-                    return
+                    break
                 if len(self.abandoned) >= self.max_abandoned:
                     why = why or self._describe_stuck()
                     refusal = self._refuse(why)
@@ -113,8 +114,14 @@ class Slots:
                     self.holders.add(call)
                     call.admit()
                 else:
-                    return
-            on_turn(refusal)
+                    break
+            try:
+                on_turn(refusal)
+            except BaseException as exc:
+                # `sys.exit()` in a future's done-callback must not strand the others.
+                interrupt = exc if interrupt is None else interrupt
+        if interrupt is not None:
+            raise interrupt
 
     def _choose_next(self) -> Entrant | None:
         if self.in_use() < self.max_running:
