@@ -84,9 +84,13 @@ class Latch(Generic[T]):
         # other, and `pop` lets only one of them call.
         self._listeners[key] = listener
         if self._box:
-            self._before_listeners()
-            if self._listeners.pop(key, None) is not None:
-                listener(direct)
+            self.call_now(key, direct)
+
+    def call_now(self, key: object, direct: bool = False) -> None:
+        """Call one listener of a set latch, unless the thread that set it got there."""
+        self._before_listeners()
+        if (listener := self._listeners.pop(key, None)) is not None:
+            listener(direct)
 
     def _before_listeners(self) -> None:
         """Finish setting the latch, which the thread that set it may not have yet."""

@@ -83,16 +83,35 @@ def test_leaving_waits_for_a_callback_that_has_begun():
     assert (left_early, left.wait(PATIENCE)) == (False, True)
 
 
-def test_a_callback_whose_thread_is_late_never_starts(monkeypatch):
-    gate, late, ran = Gate(), [], []
+def test_leaving_waits_for_a_callback_whose_thread_is_late(monkeypatch):
+    gate, late, ran, left = Gate(), [], [], threading.Event()
     monkeypatch.setattr(_interrupt, "start_thread_soon", lambda *a: late.append(a))
-    future = submit(within, lambda: ran.append(1), gate)
+    future = submit(lambda: (within(lambda: ran.append(1), gate), left.set()))
     assert gate.entered.wait(PATIENCE)
     future.cancel()
     gate.open()
-    settle()
+    left_early = left.wait(0.02)
     late[0][0]()
-    assert ran == []
+    assert (left_early, left.wait(PATIENCE), ran) == (False, True, [1])
+
+
+def test_it_runs_for_a_worker_that_sees_the_token_first():
+    """As one does that polls a remote job, and whose callback cancels that job."""
+    entered, left, threads = threading.Event(), threading.Event(), []
+
+    def poll():
+        token = to_thread.current_token()
+        token.on_cancel(lambda: left.wait(PATIENCE))  # holds the block's listener up
+        with on_abandon(lambda: threads.append(threading.get_ident())):
+            entered.set()
+            wait_for(lambda: token.cancelled)
+        threads.append(threading.get_ident())
+        left.set()
+
+    future = submit(poll)
+    assert entered.wait(PATIENCE)
+    future.cancel()
+    assert len(threads) == len(set(threads)) == 2
 
 
 def test_entering_after_abandonment_raises(caplog):

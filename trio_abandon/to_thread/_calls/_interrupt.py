@@ -45,6 +45,11 @@ class Interrupt:
         """One that repeats may lose any round, so only its end shows that it worked."""
         (self.tried if self._repeat_every is None else self._stopped).wait_sync(timeout)
 
+    def wait_if_not_begun(self) -> None:
+        """Wait for the first round, unless it has begun: this may be inside it."""
+        if not self._has_begun:
+            self.tried.wait_sync()
+
     def stop(self) -> None:
         """Let no further round begin. One that has begun goes on."""
         self._stopped.set(True)

@@ -26,7 +26,7 @@ def on_abandon(
             return conn.execute(sql).fetchall()
 
     The callback runs on a thread of its own, so it may block, and its error is logged.
-    Leaving the block waits for a callback that has begun, and none starts afterwards,
+    Leaving the block waits for a callback that is due, and none starts afterwards,
     so it cannot hit the connection's next borrower. Blocks nest.
 
     In a stream's worker it is closing the stream that abandons. Outside a worker the
@@ -71,9 +71,13 @@ class _HookBlock:
             context.run(interrupt.run, may_repeat)
 
         def start(direct: bool) -> None:
-            wait_after_run()
-            if not start_interrupting(name, job):
-                interrupt.tried.set(True)
+            started = False
+            try:
+                wait_after_run()
+                started = start_interrupting(name, job)
+            finally:
+                if not started:
+                    interrupt.tried.set(True)
 
         # `abandon` cancels the token under this lock: it finds this block, or we raise.
         with lock:
@@ -88,9 +92,14 @@ class _HookBlock:
         if self._open is None:
             return
         (token, interrupt, pid), self._open = self._open, None
-        token._state.remove(interrupt)
         if process_id() != pid:  # the thread that we would wait for is the parent's
             return
+        if token.cancelled:
+            # A worker that watches its token can get here before the callback's thread
+            # has begun, and the work at the other end would then never be stopped.
+            token._state.call_now(interrupt)
+            interrupt.wait_if_not_begun()
+        token._state.remove(interrupt)
         interrupt.stop_and_wait()
         with lock:
             open_blocks[token].remove(interrupt)
