@@ -136,3 +136,13 @@ def test_a_hidden_generator_function_is_logged(caplog):
 async def test_the_function_itself_may_be_a_generator_function():
     assert list(await to_thread.run_sync(generator)) == [None]
     assert list(submit(generator).result(PATIENCE)) == [None]
+
+
+def test_an_abandoned_call_prints_whatever_its_reason():
+    gate, token = Gate(), CancelToken()
+    started(gate, token=token, thread_name="query")
+    token.cancel(Hostile())
+    [call] = to_thread.abandoned_calls()
+    gate.open()
+    assert repr(call).startswith("AbandonedCall(name='query', age=")
+    assert "Hostile object at" in repr(call)

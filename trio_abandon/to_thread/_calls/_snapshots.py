@@ -6,6 +6,8 @@ import traceback
 from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..._util._errors import safe_repr
+
 _TOTALS = ("total_started", "total_abandoned", "total_refused")
 
 
@@ -70,3 +72,9 @@ class AbandonedCall:
     reason: object
     #: Where the worker is now; if it has ended, where the hook is.
     stack: traceback.StackSummary
+
+    def __repr__(self) -> str:
+        return (
+            f"AbandonedCall(name={self.name!r}, age={self.age!r},"
+            f" reason={safe_repr(self.reason)}, stack={self.stack!r})"
+        )
