@@ -188,3 +188,23 @@ def test_a_child_that_gets_two_chances_waits_one_time_in_all(output):
         child.start()
         child.join()
     """) == ["2", "True"]
+
+
+@posix_only
+@pytest.mark.parametrize("used_before", [False, True])
+def test_a_thread_that_outlives_a_multiprocessing_childs_target(used_before, output):
+    words = output(f"""
+        def owe_late():
+            threading.main_thread().join()
+            owe("write", "hook")
+
+        def target():
+            if {used_before}:
+                to_thread.submit(int).result()
+            threading.Thread(target=owe_late).start()
+
+        child = multiprocessing.get_context("fork").Process(target=target)
+        child.start()
+        child.join()
+    """)
+    assert sorted(words) == ["hook", "write"]

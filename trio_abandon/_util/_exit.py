@@ -29,6 +29,8 @@ _waits: dict[Callable[[float], object], None] = {}
 _is_forked = False
 _waited = 0.0
 _is_ending = False
+# Holds an item once a `multiprocessing` child is past its wait: `pop` picks one thread.
+_past_last_wait: list[bool] = []
 
 
 def wait_at_exit(wait: Callable[[float], object]) -> None:
@@ -43,7 +45,15 @@ def wait_at_exit(wait: Callable[[float], object]) -> None:
 
 
 def wait_after_run() -> None:
-    """In the child of a bare fork, run the waits at the end of this Trio run too."""
+    """Call this when work becomes owed, for the children that need another wait.
+
+    In the child of a bare fork, that is at the end of this Trio run. In one of
+    `multiprocessing` whose target has returned, it is after its last thread.
+    """
+    if _past_last_wait:
+        with contextlib.suppress(IndexError, RuntimeError):  # or no thread is to be had
+            _past_last_wait.pop()
+            threading.Thread(target=_wait_after_other_threads, daemon=False).start()
     if _is_forked and trio.lowlevel.in_trio_run() and not _in_multiprocessing_child():
         trio.lowlevel.add_instrument(_end_of_run)
 
@@ -58,13 +68,17 @@ def _listen_for_exit() -> None:
     _is_forked = os.getpid() != _FIRST_PID
     reset_in_child(_note_fork)
     atexit.register(_wait_before_exit)
-    with contextlib.suppress(RuntimeError):  # `threading` has shut down already
+    try:
         threading._register_atexit(_wait_if_multiprocessing)  # type: ignore[attr-defined]
+    except RuntimeError:  # `threading` is shutting down already
+        if _in_multiprocessing_child():
+            _past_last_wait.append(True)
 
 
 def _note_fork() -> None:
     global _is_ending, _is_forked, _waited
     _is_ending, _is_forked, _waited = False, True, 0.0
+    _past_last_wait.clear()
 
 
 def _in_multiprocessing_child() -> bool:
@@ -76,7 +90,20 @@ def _in_multiprocessing_child() -> bool:
 def _wait_if_multiprocessing() -> None:
     # Elsewhere `atexit` is the better moment: other threads have been joined by then.
     if _in_multiprocessing_child():
+        _past_last_wait.append(True)
         _wait_before_exit()
+
+
+def _wait_after_other_threads() -> None:
+    """`threading` runs its hooks before it joins the threads, this one among them."""
+    ours = threading.current_thread(), threading.main_thread()
+    while others := [
+        each
+        for each in threading.enumerate()
+        if each not in ours and not each.daemon and each.is_alive()
+    ]:
+        others[0].join()
+    _wait_before_exit()
 
 
 def _wait_before_exit() -> None:
