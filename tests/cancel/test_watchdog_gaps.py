@@ -50,10 +50,37 @@ async def test_with_no_gap_it_is_exact(clock):
 
 async def test_a_loop_that_always_lags_still_finds_a_stall(clock):
     token = CancelToken()
+    gaps = 0
     async with stall_watchdog(token, 10):
-        for _ in range(110):
+        while not token.cancelled:
             await trio.testing.wait_all_tasks_blocked()
             clock.jump(5)
+            gaps += 1
+    assert 11 <= gaps <= 12
+
+
+async def test_gaps_with_a_feed_or_a_timely_step_between_them_do_not_add_up(clock):
+    token = CancelToken()
+    async with stall_watchdog(token, 10) as watchdog:
+        for _ in range(30):
+            watchdog.feed()
+            await trio.testing.wait_all_tasks_blocked()
+            clock.jump(100)
+        await trio.testing.wait_all_tasks_blocked()
+        watchdog.feed()
+        for _ in range(6):
+            await trio.sleep(1.25)
+            clock.jump(100)
+        await trio.testing.wait_all_tasks_blocked()
+    assert not token.cancelled
+
+
+async def test_a_jump_counts_on_a_mock_clock_that_also_runs(mock_clock):
+    mock_clock.rate, token = 1, CancelToken()
+    async with stall_watchdog(token, 1000):
+        await trio.testing.wait_all_tasks_blocked()
+        mock_clock.jump(1001)
+        await trio.testing.wait_all_tasks_blocked()
     assert token.cancelled
 
 

@@ -84,16 +84,19 @@ class _StallWatchdog:
         that ends late has had such a gap.
         """
         step = max(self._seconds / _STEPS, _SHORTEST_STEP)
-        silence = 0.0
+        silence, was_late = 0.0, False
         while True:
             start = trio.current_time()
             planned = min(step, self._seconds - silence)
             await trio.sleep_until(start + planned)
             now = trio.current_time()
             counted = max(now - start, planned)  # or rounding could keep us short
-            if counted > planned + step / 2:
-                # Not nothing, or a loop that always lags would hide a real stall.
-                counted = step / _STEPS
+            is_late = counted > planned + step / 2
+            if is_late:
+                # Late twice in a row is a loop that lags. Its tasks do get their turns,
+                # so it must not hide a real stall.
+                counted = planned if was_late else step / _STEPS
+            was_late = is_late
             fed = self._watchdog._last_fed
             silence = min(counted, now - fed) if fed > start else silence + counted
             if silence >= self._seconds:

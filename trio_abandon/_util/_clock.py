@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
 
 import trio
@@ -36,5 +37,8 @@ class Moment:
 
 def runs_in_real_time(clock: trio.abc.Clock) -> bool:
     """Tell the system's clock from a test's, on which no timer is ever late."""
+    testing = sys.modules.get("trio.testing")  # which is slow to import
+    if testing is not None and isinstance(clock, testing.MockClock):
+        return False  # even one that runs may jump
     an_hour = clock.deadline_to_sleep_time(clock.current_time() + 3600)
     return math.isclose(an_hour, 3600, rel_tol=0.1)
