@@ -77,7 +77,9 @@ class Latch(Generic[T]):
 
     def add(self, key: object, listener: Listener, direct: bool = False) -> None:
         """Have `listener` called exactly once, now if the latch is already set."""
-        if self._process != process_id():
+        if self._process is None:
+            self._process = process_id()
+        elif self._process != process_id():
             self._drop_parents_listeners()
         # We race with whoever sets the value. We insert and then look at the value;
         # they store it and then look at the listeners. So at least one side sees the
@@ -153,9 +155,9 @@ class TrioListener:
         self._latch = latch
         self._action: Callable[[], object] | None = action
         self._run = current_trio_token()
-        latch.add(self, self._notify, True)
+        latch.add(self, self.notify, True)
 
-    def _notify(self, direct: bool) -> None:
+    def notify(self, direct: bool) -> None:
         if direct and current_trio_token() is self._run:
             self._act()
             return

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import io
-import os
 import threading
 
 import pytest
@@ -319,7 +318,7 @@ async def test_an_operation_of_another_process_is_not_waited_for(kind, monkeypat
     stream, use = kind(file)
     await cancel_when_blocked(use)
     with monkeypatch.context() as patch:
-        patch.setattr(os, "getpid", lambda: -1)
+        patch.setattr(_operation, "process_id", lambda: -1)
         with pytest.raises(trio.BrokenResourceError, match="forked"):
             await use()
         await stream.aclose()

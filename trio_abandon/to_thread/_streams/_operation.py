@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections.abc import Callable
 
@@ -13,6 +12,7 @@ from ..._cancel._errors import cancel_reason
 from ..._cancel._latch import Latch
 from ..._cancel._token import CancelToken
 from ..._util._exit import is_ending, wait_after_run
+from ..._util._fork import process_id
 from ..._util._log import logger
 from .._calls._call import Call
 from .._calls._hooks import Hooks
@@ -52,7 +52,7 @@ class Operation(Call):
         self._stream_token = stream_token
         self._file = file
         self._drains = drains
-        self._pid = os.getpid()
+        self._pid = process_id()
         self._takes_more = True
         self._last_step: Callable[[], None] | None = None
 
@@ -95,7 +95,7 @@ class Operation(Call):
             return self._takes_more
 
     def lost_in_fork(self) -> bool:
-        return not self.ready.get() and self._pid != os.getpid()
+        return self._pid != process_id() and not self.ready.get()
 
     def leave(self, why: BaseException | str) -> None:
         """Abandon it, unless it has ended."""

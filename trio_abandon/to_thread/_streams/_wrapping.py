@@ -27,6 +27,8 @@ def owner_of(method: object) -> Any:
 
 def built_in_owner(file: object, name: str, kind: type) -> Any:
     """If `file`'s method `name` is `kind`'s own, the instance of `kind` it acts on."""
+    if type(file) is kind and name not in file.__dict__:  # a plain file, at each write
+        return file
     method = optional(file, name)
     if not issubclass(type(method), BuiltinMethodType):
         return None
