@@ -1,6 +1,7 @@
 """`Hedger.stream`: where each error goes."""
 
 import gc
+import threading
 import weakref
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -8,7 +9,7 @@ from functools import partial
 import pytest
 import trio
 
-from trio_abandon import CancelToken, Hedger, ScopeFailed
+from trio_abandon import CancelToken, Hedger, ScopeFailed, TokenCancelled
 
 from ..helpers import fail, logged, succeed
 from .attempts import UNUSUAL_ERRORS
@@ -351,3 +352,46 @@ async def test_misuse(autojump_clock):
         with pytest.raises(RuntimeError, match="serves one block"):
             await block.__aenter__()
         assert not [name for name in dir(block) + dir(items) if name[0] != "_"]
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+@pytest.mark.parametrize("before", [[], ["a"]])
+async def test_a_stream_that_sees_the_token_first_has_not_failed(
+    before, in_thread, caplog, autojump_clock
+):
+    token = CancelToken()
+
+    async def polling():
+        for item in before:
+            yield item
+        if in_thread:
+            thread = threading.Thread(target=token.cancel)
+            thread.start()
+            thread.join()
+        else:
+            token.cancel()
+        token.raise_if_cancelled()
+
+    backup = Source("b")
+    with pytest.raises(TokenCancelled):
+        await read_all(Hedger(), polling, backup.manager, token=token)
+    assert (backup.opened_at, logged(caplog)) == (None, [])
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("form", [Source.generator, Source.manager])
+async def test_an_interrupt_in_the_winner_comes_alone(form, kind, autojump_clock):
+    with pytest.RaisesGroup(kind):
+        await read_all(Hedger(), partial(form, Source("a", kind())))
+
+
+@pytest.mark.parametrize("open_fn", [Source.generator, Source.awaited_with_close])
+async def test_an_open_function_that_needs_arguments_is_a_plain_type_error(
+    open_fn, autojump_clock
+):
+    with pytest.raises(TypeError, match="missing 1 required"):
+        await read_all(Hedger(delay=1), Source(5, "a").manager, open_fn)
+
+
+async def test_a_type_error_inside_an_open_function_is_a_failure(autojump_clock):
+    assert await read_all(Hedger(), lambda: len(1), Source("b").manager) == ["b"]

@@ -60,6 +60,7 @@ class StreamBlock(Generic[T]):
         self._open_fns = open_fns
         self._ready = ready
         self._tolerate = tolerate
+        self._token = token
         self._entered = False
         self._attempts: list[StreamAttempt[T]] = []
         self._winner: StreamAttempt[T] | None = None
@@ -90,7 +91,7 @@ class StreamBlock(Generic[T]):
 
     @enable_ki_protection
     async def _attempt(self, open_fn: OpenFn[T]) -> StreamAttempt[T]:
-        attempt = StreamAttempt(open_fn, self._ready, self._fail)
+        attempt = StreamAttempt(open_fn, self._ready, self._token, self._fail)
         self._attempts.append(attempt)
         self._scope.fork(attempt.run, name=name_of(open_fn))
         try:
@@ -128,11 +129,8 @@ class StreamBlock(Generic[T]):
             try:
                 raise_as_is(error)
             finally:
-                del (
-                    error,
-                    escaped,
-                    exc,
-                )  # this frame is in the traceback: leave no cycle
+                # This frame is in the traceback: leave no cycle.
+                del error, escaped, exc
 
     def _choose_error(
         self, exc: BaseException | None, escaped: BaseException | None

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
+from .._cancel._token import CancelToken
 from .._util._checks import call_hook
 from .._util._errors import raise_as_is
 from ._stream_source import OpenFn, read_stream
@@ -30,10 +31,12 @@ class StreamAttempt(Generic[T]):
         self,
         open_fn: OpenFn[T],
         ready: Callable[[T], object] | None,
+        token: CancelToken | None,
         on_misuse: Callable[[Exception], object],
     ) -> None:
         self._open_fn = open_fn
         self._ready = ready
+        self._token = token
         self._on_misuse = on_misuse
         self._items: deque[T] = deque()
         self._cancel_scope = trio.CancelScope()
@@ -66,6 +69,8 @@ class StreamAttempt(Generic[T]):
             if self._ended:
                 if (error := self.take_error()) is not None:
                     raise_as_is(error)
+                # If Ctrl-C or the token ended it, that has just stopped the block too.
+                await checkpoint_if_cancelled()
                 raise trio.BrokenResourceError("the stream failed or was cancelled")
             self._idle.wake_all()
             await self._receivers.wait()
@@ -107,6 +112,11 @@ class StreamAttempt(Generic[T]):
     @enable_ki_protection
     def _end(self) -> None:
         self._ended = True
+        if self._error is not None and self._token is not None:
+            # A stream that sees the block's token before the block does has not failed.
+            # The block's scope looks at the token as this task ends, and stops.
+            rest = self._token._without_own(self._error, ancestors=True)
+            self._error = cast("Exception | None", rest)
         if self._complete or self._error is not None:
             self._decided.set()
         self._receivers.wake_all()

@@ -14,6 +14,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeAlias, TypeVar
 
 import trio
+from trio.lowlevel import checkpoint_if_cancelled
 
 from .._util._checks import name_of
 from .._util._errors import raise_as_is
@@ -39,14 +40,15 @@ async def read_stream(
 ) -> None:
     """Open a stream, give its iterator to `read`, and close it even if cancelled.
 
-    If `open_fn` gives something that is no stream, `refuse` gets the `TypeError`.
+    If `open_fn` needs arguments, or gives something that is no stream, `refuse` gets
+    the `TypeError`, and must cancel this call.
     """
     read_error = None
     # The stream may hold a nursery, and cancel scopes must nest. So the scope that
     # will shield the closing has to be entered before the stream is opened.
     with trio.CancelScope() as closing:
         try:
-            async with await _open(open_fn) as iterable:
+            async with await _open(open_fn, refuse) as iterable:
                 iterator = None
                 try:
                     if isinstance(iterable, AsyncIterable):
@@ -78,8 +80,17 @@ async def read_stream(
         raise_as_is(read_error)
 
 
-async def _open(open_fn: Callable[[], object]) -> AbstractAsyncContextManager[Any, Any]:
-    source = open_fn()
+async def _open(
+    open_fn: Callable[[], object], refuse: Callable[[Exception], object]
+) -> AbstractAsyncContextManager[Any, Any]:
+    try:
+        source = open_fn()
+    except TypeError as error:
+        assert error.__traceback__ is not None
+        if error.__traceback__.tb_next is None:  # the call was wrong, and no code ran
+            refuse(error)
+            await checkpoint_if_cancelled()
+        raise
     if inspect.isawaitable(source) and not isinstance(
         source, AbstractAsyncContextManager
     ):
