@@ -395,3 +395,34 @@ async def test_an_open_function_that_needs_arguments_is_a_plain_type_error(
 
 async def test_a_type_error_inside_an_open_function_is_a_failure(autojump_clock):
     assert await read_all(Hedger(), lambda: len(1), Source("b").manager) == ["b"]
+
+
+@pytest.mark.parametrize("stall", [False, True])
+async def test_a_close_that_times_out_does_not_make_a_part_look_whole(
+    stall, caplog, autojump_clock
+):
+    async def crash():
+        await trio.sleep(1)
+        raise OSError
+
+    @asynccontextmanager
+    async def cancelled_from_within():
+        try:
+            with trio.fail_after(1 if stall else 9):
+                async with trio.open_nursery() as nursery:
+                    if not stall:
+                        nursery.start_soon(crash)
+                    yield Source("a", 99, "b").generator()
+        finally:
+            await trio.sleep_forever()
+
+    with pytest.raises(trio.BrokenResourceError, match="closing it timed out"):
+        await read_all(Hedger(), cancelled_from_within)
+    assert trio.current_time() == 6
+
+
+@pytest.mark.parametrize("form", [Source.with_aclose, Source.manager])
+async def test_a_close_that_times_out_loses_no_ctrl_c(form, caplog, autojump_clock):
+    source = Source("a", KeyboardInterrupt(), close_takes=99)
+    with pytest.RaisesGroup(KeyboardInterrupt):
+        await read_all(Hedger(), partial(form, source))

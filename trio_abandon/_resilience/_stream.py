@@ -30,7 +30,7 @@ from .._util._checks import (
 from .._util._errors import raise_as_is
 from .._util._log import log_error
 from ._stream_attempt import StreamAttempt
-from ._stream_source import OpenFn
+from ._stream_source import OpenFn, without_cancelled
 
 T = TypeVar("T")
 
@@ -142,7 +142,7 @@ class StreamBlock(Generic[T]):
         """
         error = exc
         if escaped is not None or self._misuses:
-            error = _without_cancelled(exc)
+            error = without_cancelled(exc)
         if error is None and self._misuses:
             error = self._misuses.pop(0)
         if error is None:
@@ -165,13 +165,6 @@ class StreamBlock(Generic[T]):
         self._attempts.clear()  # they refer to this block: leave no cycle
         self._winner = None
         return error
-
-
-def _without_cancelled(exc: BaseException | None) -> BaseException | None:
-    if isinstance(exc, BaseExceptionGroup):
-        cancelled, rest = exc.split(trio.Cancelled)
-        return exc if cancelled is None else rest
-    return None if isinstance(exc, trio.Cancelled) else exc
 
 
 class _Items(Generic[T]):

@@ -44,6 +44,7 @@ async def read_stream(
     the `TypeError`, and must cancel this call.
     """
     read_error = None
+    cut_short = False
     # The stream may hold a nursery, and cancel scopes must nest. So the scope that
     # will shield the closing has to be entered before the stream is opened.
     with trio.CancelScope() as closing:
@@ -56,8 +57,8 @@ async def read_stream(
                         await read(iterator)
                     else:
                         refuse(_not_a_stream(open_fn, iterable))
-                except Exception as error:
-                    read_error = error
+                except BaseException as error:
+                    read_error, cut_short = without_cancelled(error), True
                     raise
                 finally:
                     closing.shield = True
@@ -78,6 +79,20 @@ async def read_stream(
         )
     if read_error is not None:
         raise_as_is(read_error)
+    if cut_short:
+        # The timeout's `Cancelled` replaced the one that ended the read. If that one
+        # was the stream's own, it is gone, and returning would pass for a clean end.
+        await checkpoint_if_cancelled()
+        raise trio.BrokenResourceError(
+            "the stream cancelled its own read, and then closing it timed out"
+        )
+
+
+def without_cancelled(exc: BaseException | None) -> BaseException | None:
+    if isinstance(exc, BaseExceptionGroup):
+        cancelled, rest = exc.split(trio.Cancelled)
+        return exc if cancelled is None else rest
+    return None if isinstance(exc, trio.Cancelled) else exc
 
 
 async def _open(
