@@ -120,7 +120,7 @@ def bench(session):
     session.run("python", "-m", "tests.benchmarks", *session.posargs)
 
 
-@nox.session
+@nox.session(python="3.11")  # some of the old releases run on no later one
 def corpus(session):
     """Sweep other libraries' releases, before and after each mended a real bug."""
     session.install("-e", ".", "uv")

@@ -47,14 +47,16 @@ CONSTRUCTED = {
     "Hedger",
     "RateLimiter",
     "ScopedValue",
+    "asgi.CancelMiddleware",
     "httpx.HedgedTransport",
+    "httpx2.HedgedTransport",
     "testing.StuckCall",
     "to_thread.AbandonLimiter",
 }
 
 
 def public_api():
-    for suffix in ["", ".to_thread", ".httpx", ".testing"]:
+    for suffix in ["", ".to_thread", ".httpx", ".httpx2", ".asgi", ".testing"]:
         module = importlib.import_module("trio_abandon" + suffix)
         for name in module.__all__:
             yield from describe(f"{suffix}.{name}".lstrip("."), getattr(module, name))

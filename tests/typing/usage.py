@@ -3,6 +3,7 @@
 Each ``type: ignore`` marks a mistake: strict mode complains if it is not caught.
 """
 
+from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from functools import partial
 from typing import assert_type
@@ -17,13 +18,16 @@ from trio_abandon import (
     ScopedValue,
     Subtask,
     as_completed,
+    asgi,
     gather,
     hedge,
     map_concurrently,
     open_scope,
     open_token,
     race,
+    testing,
     to_thread,
+    unwrap_failure,
 )
 
 
@@ -107,3 +111,17 @@ async def threads() -> None:
     await to_thread.run_sync(blocking, 2)  # type: ignore[arg-type]
     async for line in to_thread.wrap_iterator(["a"]):
         assert_type(line, str)
+
+
+async def words() -> AsyncIterator[str]:
+    yield "a"
+
+
+async def streams(reader: to_thread.Reader, trial: testing.Trial) -> None:
+    assert_type(await reader.readline(), bytes)
+    async with Hedger().stream(
+        words, words, ready=lambda text: text.isalpha()
+    ) as items:
+        assert_type(await anext(items), str)
+    with unwrap_failure(), to_thread.on_abandon(print), trial.cancellable():
+        assert_type(asgi.current_token(), CancelToken)
