@@ -60,7 +60,7 @@ def test_a_signal_that_comes_before_the_childs_hooks_is_not_lost():
 
 def test_a_child_keeps_a_later_handler_and_may_leave_the_block():
     assert output("""
-    with cancel_on_signals(token):
+    with cancel_on_signals(token, signal.SIGINT, signal.SIGTERM):
         signal.signal(signal.SIGINT, mine := lambda *_: None)
         child = os.fork() == 0
     if child:

@@ -14,6 +14,7 @@ import pytest
 import trio
 
 from trio_abandon import CancelToken, TokenCancelled, cancel_on_signals, open_scope
+from trio_abandon._cancel import _futures
 
 from ..helpers import PATIENCE, posix_only, run_script
 
@@ -232,6 +233,25 @@ def test_one_signal_over_many_futures_takes_few_threads():
     assert all(left.acquire(timeout=PATIENCE) for _ in range(5000))
     stuck.set()
     assert len(threads) <= 4
+
+
+def test_a_helper_that_is_just_ending_sees_a_later_signal(monkeypatch):
+    def cancel_by_signal():
+        token = CancelToken()
+        future = token.cancel_future(Future())
+        with cancel_on_signals(token, signal.SIGUSR1):
+            signal.raise_signal(signal.SIGUSR1)
+        return future
+
+    helpers = []
+    monkeypatch.setattr(_futures, "_free_slots", [True])
+    monkeypatch.setattr(_futures, "start_thread_soon", lambda *a: helpers.append(a))
+    cancel_by_signal()
+    helpers[0][0]()  # it finds the queue empty, and has yet to free its slot
+    late = cancel_by_signal()
+    helpers[0][1](None)
+    helpers[-1][0]()
+    assert (len(helpers), late.cancelled()) == (2, True)
 
 
 def test_a_future_is_cancelled_when_no_thread_can_be_had(monkeypatch):

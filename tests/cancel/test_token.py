@@ -331,3 +331,34 @@ async def test_ctrl_c_at_any_step_of_a_cancel_skips_no_callback_and_repeats_none
             sys.settrace(earlier)
         assert calls == ["Python", "C"] * token.cancelled, point
     assert point > 10
+
+
+def test_many_futures_side_by_side_are_cancelled_on_the_cancelling_thread():
+    token, threads = CancelToken(), []
+    for _ in range(100):
+        future = token.cancel_future(Future())
+        future.add_done_callback(lambda _: threads.append(threading.get_ident()))
+    token.cancel()
+    assert threads == [threading.get_ident()] * 100
+
+
+def test_a_callback_that_hides_a_generator_is_logged(caplog):
+    token = CancelToken()
+    token.on_cancel(lambda: (each for each in ()))
+    token.cancel()
+    assert [(level, type(error)) for level, error in logged(caplog)] == [
+        ("ERROR", TypeError)
+    ]
+
+
+def test_a_reason_whose_text_is_an_odd_str_still_prints():
+    class Text(str):
+        def __str__(self):
+            return self
+
+        def __repr__(self):
+            raise ZeroDivisionError
+
+    token = CancelToken()
+    token.cancel(Text("stop"))
+    assert repr(token).endswith("cancelled: 'stop'>")

@@ -35,6 +35,23 @@ def test_callbacks_keep_their_order_across_the_tree():
     assert calls == [1, 2, 3]
 
 
+def test_a_childs_callbacks_are_run_by_the_cancel_that_reached_it_first():
+    first, second, calls = CancelToken(), CancelToken(), []
+    first.on_cancel(lambda: (second.cancel("second"), calls.append("first")))
+    child = CancelToken(first, second)
+    child.on_cancel(partial(calls.append, "child"))
+    first.cancel("first")
+    assert (calls, child.reason) == (["first", "child"], "first")
+
+
+def test_a_live_parent_lets_go_of_a_child_that_is_born_cancelled():
+    cancelled, live = CancelToken(), CancelToken()
+    cancelled.cancel()
+    child = CancelToken(cancelled, live)
+    assert child.cancelled
+    assert not live._state._listeners
+
+
 @pytest.mark.parametrize("rival", ["adds a callback", "cancels the root"])
 def test_another_thread_at_each_line_of_a_cancel_finds_the_tree_whole(rival):
     def look(name):

@@ -269,6 +269,21 @@ async def test_max_wait_counts_a_pause(autojump_clock):
     assert trio.current_time() == 20.5
 
 
+async def test_max_wait_counts_on_no_more_than_a_burst_after_a_pause(autojump_clock):
+    limiter, ends = RateLimiter(1, max_wait=5), []
+
+    async def take():
+        with contextlib.suppress(RateLimited):
+            await limiter.acquire()
+        ends.append(trio.current_time())
+
+    limiter.pause(4)
+    async with trio.open_nursery() as nursery:
+        for _ in range(5):
+            nursery.start_soon(take)
+    assert ends == [0, 0, 0, 4, 5]
+
+
 def test_a_pause_from_outside_a_run_ends_on_the_runs_clock():
     limiter = RateLimiter(1)
     limiter.pause(1000)
@@ -338,17 +353,25 @@ def test_threads_share_one_rate():
 @posix_only
 def test_a_forked_child_does_not_queue_behind_its_parent():
     done = run_script("""
-        import os, threading, warnings, trio, trio_abandon
+        import os, signal, threading, warnings, trio, trio_abandon
         warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
         limiter = trio_abandon.RateLimiter(0.001)
         trio.run(limiter.acquire)
         threading.Thread(target=trio.run, args=[limiter.acquire], daemon=True).start()
         while not limiter.statistics().tasks_waiting:
             pass
-        if os.fork() == 0:
-            trio.run(limiter.acquire, 0)
-            os._exit(7)
-        print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+        holder = threading.Thread(target=limiter._lock.acquire)
+        holder.start()
+        holder.join()
+        for first_use in (
+            lambda: trio.run(limiter.acquire, 0),
+            lambda: limiter.pause(1),
+            lambda: limiter.statistics().tasks_waiting,
+        ):
+            if os.fork() == 0:
+                signal.alarm(20)
+                os._exit(1 if first_use() else 7)
+            print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
         os._exit(0)
     """)
-    assert (done.stdout, done.stderr) == ("7\n", "")
+    assert (done.stdout, done.stderr) == ("7\n" * 3, "")
