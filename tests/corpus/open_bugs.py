@@ -4,13 +4,15 @@ Each function has its scenario's name, and returns whether the bug is there.
 """
 
 import gc
+import importlib
+import os
 import socket
 import warnings
 
 import trio
 import trio.testing
 
-from .peers import HOST, answer_http, serving, tls_contexts
+from .peers import HOST, answer_http, answer_http2, serving, tls_contexts
 
 
 async def portal_passes_cancellation_on():
@@ -46,6 +48,26 @@ async def pool_survives_a_queue():
                 nursery.start_soon(wait_in_queue)
                 await trio.testing.wait_all_tasks_blocked()
         return [each.info() for each in pool.connections] == ["CONNECTING"]
+
+
+async def http2_survives_a_request():
+    """A new connection takes 99 of its 100 permits, one checkpoint at a time."""
+    httpcore = importlib.import_module(os.environ["CORPUS_LIBRARY"])
+
+    async def cancel_after_preface(event, info):
+        if event == "http2.send_connection_init.complete":
+            first.cancel()
+
+    pool = httpcore.AsyncConnectionPool(http1=False, http2=True)
+    async with serving(answer_http2) as port, pool:
+        url, trace = f"http://{HOST}:{port}", {"trace": cancel_after_preface}
+        with trio.CancelScope() as first:
+            await pool.request("GET", url, extensions=trace)
+        try:
+            await pool.request("GET", url)
+        except ValueError as error:
+            return "released too many times" in str(error)
+    return False
 
 
 async def handshake_closes_its_socket():

@@ -48,10 +48,27 @@ async def answer_http(stream):
             await stream.send_all(b"ok")
 
 
+async def answer_http2(stream):
+    """Answer each HTTP/2 request with "ok"."""
+    import h2.config  # only the scenarios that need it pay for the import
+    import h2.connection
+    import h2.events
+
+    config = h2.config.H2Configuration(client_side=False)
+    connection = h2.connection.H2Connection(config)
+    connection.initiate_connection()
+    async for data in stream:
+        for event in connection.receive_data(data):
+            if isinstance(event, h2.events.RequestReceived):
+                connection.send_headers(event.stream_id, [(":status", "200")])
+                connection.send_data(event.stream_id, b"ok", end_stream=True)
+        await stream.send_all(connection.data_to_send())
+
+
 @cache
 def tls_contexts():
     """A server's context for `HOST`, and a client's that trusts it."""
-    import trustme  # installed only for the scenarios that need it
+    import trustme  # only the scenarios that need it pay for the import
 
     authority = trustme.CA()
     server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -37,6 +37,7 @@ def swallowed(filename):
 LEAKED_SOCKET = "[leaked resource] a socket was left open"
 LEFT_DIRECTORY = failed("the directory was left behind")
 LOST_CONNECTION = failed("the pool has lost its connection")
+SPARE_PERMITS = failed("semaphore released too many times", "ValueError")
 
 BUGS = [
     Bug(
@@ -258,6 +259,8 @@ OPEN_BUGS = {
     ("anyio", "portal_passes_cancellation_on"): swallowed("from_thread.py"),
     ("httpcore", "pool_survives_a_queue"): LOST_CONNECTION,
     ("httpcore", "handshake_closes_its_socket"): LEAKED_SOCKET,
+    ("httpcore", "http2_survives_a_request"): SPARE_PERMITS,
+    ("httpcore2", "http2_survives_a_request"): SPARE_PERMITS,
     ("trio-websocket", "client_closes"): LEAKED_SOCKET,
 }
 

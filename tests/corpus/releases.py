@@ -29,7 +29,7 @@ class Release(NamedTuple):
         command = [sys.executable, "-m", "uv", "pip", "install", "--quiet"]
         command += ["--python", sys.executable, "--target", self.folder(parent)]
         command += [f"{name}=={version}" for name, version in pins.items()]
-        subprocess.run([*command, "trustme"], check=True)
+        subprocess.run([*command, "h2", "trustme"], check=True)
 
 
 class Check(NamedTuple):

@@ -5,7 +5,7 @@ import os
 
 import trio
 
-from ..peers import HOST, answer_http, serving, tls_contexts
+from ..peers import HOST, answer_http, answer_http2, serving, tls_contexts
 
 httpcore = importlib.import_module(os.environ["CORPUS_LIBRARY"])
 
@@ -57,6 +57,15 @@ async def pool_survives_a_queue(trial):
             await nursery.start(occupy)
             with trial.cancellable():
                 await pool.request("GET", url)
+        await assert_usable(pool, url)
+
+
+async def http2_survives_a_request(trial):
+    pool = open_pool(http1=False, http2=True)
+    async with serving(answer_http2) as port, pool:
+        url = f"http://{HOST}:{port}"
+        with trial.cancellable():
+            await pool.request("GET", url)
         await assert_usable(pool, url)
 
 
