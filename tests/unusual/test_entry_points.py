@@ -202,9 +202,10 @@ async def on_cancel(hook):
 
 
 async def discard_of_a_scope(hook):
-    await ta.race(
-        partial(succeed, 0), partial(succeed, 1, 0.001), accept=bool, discard=hook
-    )
+    async def refused():  # with no checkpoint, so that the winner cannot cancel it
+        return 0
+
+    await ta.race(refused, partial(succeed, 1), accept=bool, discard=hook)
 
 
 async def on_hedge(hook):
