@@ -83,6 +83,42 @@ async def so_that_an_error_goes_on():
     await trio.sleep(1)
 
 
+async def to_an_except_in_the_same_function():
+    try:
+        try:
+            raise OSError
+        finally:
+            await close_quietly()
+    except OSError:
+        pass
+    await trio.sleep(1)
+
+
+async def to_a_with_in_the_same_function():
+    with suppress(OSError):
+        try:
+            raise OSError
+        finally:
+            await close_quietly()
+    await trio.sleep(1)
+
+
+async def to_an_async_with_in_the_same_function():
+    class Suppress:
+        async def __aenter__(self):
+            pass
+
+        async def __aexit__(self, kind, error, traceback):
+            return kind is OSError
+
+    async with Suppress():
+        try:
+            raise OSError
+        finally:
+            await close_quietly()
+    await trio.sleep(1)
+
+
 async def inside_a_timeout():
     with trio.move_on_after(0.5):
         await in_an_except()
@@ -103,6 +139,9 @@ async def run(work, trial):
         while_a_group_goes_on,
         a_nurserys_worth,
         so_that_an_error_goes_on,
+        to_an_except_in_the_same_function,
+        to_a_with_in_the_same_function,
+        to_an_async_with_in_the_same_function,
         inside_a_timeout,
     ],
 )

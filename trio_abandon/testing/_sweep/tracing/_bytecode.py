@@ -21,6 +21,11 @@ def is_catching(frame: FrameType) -> bool:
     return frame.f_code.co_code[frame.f_lasti] == _CATCH
 
 
+def has_just_caught(frame: FrameType) -> bool:
+    """Whether this is the first line of an ``except`` or a ``finally`` for an error."""
+    return frame.f_code.co_code[frame.f_lasti - 2] == _CATCH
+
+
 @lru_cache(maxsize=256)
 def handlers_around(code: CodeType, offset: int) -> tuple[int, ...]:
     """Identify the handlers that are at work at `offset`, innermost first.

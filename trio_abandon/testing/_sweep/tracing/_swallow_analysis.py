@@ -209,6 +209,9 @@ class _Follower:
             for trail in self._replaces.get(key, ()):
                 trail.went_on(frame)
             return
+        if kind == "caught":
+            self._note_going_on(error)
+            return
         handled = detail[1] if kind == "raised" and detail[1] is not error else None
         if handled is not None:
             self._note_replacement(error, handled, frame)

@@ -16,7 +16,7 @@ import trio
 from trio.lowlevel import current_task, in_trio_task
 
 from ..._places import is_plumbing, is_trusted
-from ._bytecode import is_catching, is_returning
+from ._bytecode import has_just_caught, is_catching, is_returning
 
 TraceFunction: TypeAlias = Callable[[FrameType, Any, Any], Any]
 
@@ -40,12 +40,14 @@ _CONDUITS = {
 #: What happened, in which frame, to which error, and a detail.
 #:
 #: - "raised": it arrived in the frame; the task, and the error being handled.
+#: - "caught": a handler starts on it. Nothing else shows that an error has gone on
+#:   from one handler to another in the same frame.
 #: - "handling": the frame ran a line while handling it; the line's number, and
 #:   the instruction's offset.
 #: - "went on": the frame that handled it is done with it, and has not raised.
 #: - "offered": a trusted ``__exit__`` got it. "declined": that has let it go on.
 Event: TypeAlias = tuple[
-    Literal["raised", "handling", "went on", "offered", "declined"],
+    Literal["raised", "caught", "handling", "went on", "offered", "declined"],
     FrameType,
     BaseException,
     Any,
@@ -59,6 +61,8 @@ class Tracer:
         self._events: list[Event] = []
         self._offers: dict[FrameType, BaseException] = {}
         self._handling: dict[FrameType, BaseException] = {}
+        #: The frame whose ``with`` is about to hand an error to its exit method.
+        self._catching: FrameType | None = None
         self._other: TraceFunction | None = sys.gettrace()
         self._hook = self._on_call if self._other is None else self._on_shared_call
         # What Trio and this package do with errors matters only once the user's code
@@ -86,6 +90,7 @@ class Tracer:
         self._events.clear()
         self._offers.clear()
         self._handling.clear()
+        self._catching = None
         return events
 
     def _on_shared_call(self, frame: FrameType, event: str, arg: object) -> Any:
@@ -127,6 +132,9 @@ class Tracer:
                 self._events.append(("offered", frame, error, None))
 
     def _note_handling(self, frame: FrameType, error: BaseException) -> None:
+        if frame is self._catching or has_just_caught(frame):
+            self._catching = None
+            self._events.append(("caught", frame, error, None))
         self._handling[frame] = error
         self._events.append(("handling", frame, error, (frame.f_lineno, frame.f_lasti)))
 
@@ -137,7 +145,9 @@ class Tracer:
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "line":
             if is_catching(frame):
+                self._catching = frame
                 return
+            self._catching = None
             error = sys.exception()
             # `except*` puts a new group in place of the old, and goes nowhere.
             if error is not self._handling.get(frame) and not _is_group(error):
