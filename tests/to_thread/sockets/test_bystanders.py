@@ -17,7 +17,7 @@ import pytest
 import trio
 
 from trio_abandon import to_thread
-from trio_abandon.to_thread._sockets import _audit, _bystanders, _watch
+from trio_abandon.to_thread._sockets import _audit, _bystanders, _target, _watch
 
 from ...helpers import PATIENCE, ROOT, posix_only
 from ..tools import Gate, settle, wait_for
@@ -338,3 +338,25 @@ def test_stdio_that_is_a_socket(server):
     command = [sys.executable, "-c", textwrap.dedent(source)]
     subprocess.run(command, stdin=ours, check=True, timeout=100, cwd=ROOT)
     assert peer.recv(6) == b"intact"
+
+
+@methods("both", "kernel")
+def test_a_reply_between_the_last_check_and_the_shutdown(method, server, monkeypatch):
+    """A `recv` takes it without the GIL, and a dead connection would go to the pool."""
+    (ours, peer), got, real = server.pair(), [], _target.Target._steps
+
+    def steps(self, fd):
+        peer.send(b"reply")
+        wait_for(lambda: got or is_asleep(threads[0]))
+        yield from real(self, fd)
+
+    def work():
+        threads.append(threading.get_native_id())
+        got.append(ours.recv(5))
+
+    threads = []
+    monkeypatch.setattr(_target.Target, "_steps", steps)
+    blocked(work).cancel()
+    settle()
+    assert got == [b""]
+    assert disconnected(peer)

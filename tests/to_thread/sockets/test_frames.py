@@ -73,7 +73,7 @@ def seen_in(statement, repeats=1):
 )
 def test_the_called_socket_is_found(statement, repeats):
     assert seen_in(statement, repeats), (
-        f"the bytecode of Python {sys.version} has changed: see `_frames._callee`"
+        f"the bytecode of Python {sys.version} has changed: see `_frames.callee`"
     )
 
 
@@ -92,4 +92,4 @@ def test_nothing_is_guessed(statement):
 
 
 def test_an_empty_slot():
-    assert _frames._attribute(Slotted(), "empty") is None
+    assert _frames.attribute(Slotted(), "empty") is None

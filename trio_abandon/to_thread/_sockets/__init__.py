@@ -2,6 +2,6 @@
 
 `_watcher` visits each abandoned call's `_watch`. There `_search` finds its sockets,
 `_bystanders` spares those that others need, and `_target` shuts the rest down. The
-evidence is in Python's frames (`_frames`, `_held`), in what Linux reports (`_procfs`)
-and in audit events (`_audit`).
+evidence is in Python's frames (`_frames`, `_next_use`, `_held`, `_helpers`), in what
+Linux reports (`_procfs`) and in audit events (`_audit`).
 """

@@ -112,9 +112,9 @@ class Worker:
         }
 
     def own_threads(self) -> set[int | None]:
-        """The worker, and the threads that it has started and that still run."""
+        """The threads that the worker has started, and that still run."""
         threads = opened.threads.values() if (opened := self._opened) else []
-        return {self.thread, *(each.ident for each in threads if each.is_alive())}
+        return {each.ident for each in threads if each.is_alive()}
 
     def adopt(self, thread: threading.Thread) -> None:
         """Count `thread` as the call's, unless it is older than the call's sockets."""

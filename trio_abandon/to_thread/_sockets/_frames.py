@@ -26,7 +26,7 @@ from typing import Any, NamedTuple, TypeGuard
 can_read_variables = getattr(sys, "_is_gil_enabled", lambda: True)
 
 _SENDS = {"send", "sendall", "sendto", "sendmsg", "write"}
-_METHODS = {
+SOCKET_METHODS = {
     *_SENDS,
     *("recv", "recv_into", "recvfrom", "recvfrom_into", "recvmsg", "recvmsg_into"),
     *("read", "connect", "connect_ex", "_accept", "do_handshake", "shutdown"),
@@ -72,6 +72,20 @@ def stays_at(thread: int, frame: FrameType, place: str) -> Iterator[Iterator[boo
 
 
 @contextlib.contextmanager
+def is_back_at(thread: int, lines: list[object]) -> Iterator[Iterator[bool]]:
+    """A witness that the thread is at these `lines_of`, if only for another round."""
+    if (frame := innermost_frames().get(thread)) is None:
+        yield repeat(False)
+        return
+    with stays_at(thread, frame, repr(frame)) as unmoved:
+        yield unmoved if lines_of(frame) == lines else repeat(False)
+
+
+def lines_of(frame: FrameType) -> list[object]:
+    return [(each.f_code, each.f_lineno) for each in stack(frame)]
+
+
+@contextlib.contextmanager
 def stays_in(thread: int, call: SocketCall, quiet: bool) -> Iterator[Iterator[bool]]:
     """A witness that the thread is still in `call`, and if `quiet`, has no data yet."""
     has_data = quiet and is_readable(call.sock)
@@ -99,21 +113,23 @@ def socket_call(frame: FrameType | None) -> SocketCall | None:
     """The socket method that `frame` is in the middle of calling, if any."""
     if frame is None or not can_read_variables():
         return None
-    names = _callee(frame.f_code, frame.f_lasti)
-    if not names or (len(names) > 1 and names[-1] not in _METHODS):
+    names = callee(frame.f_code, frame.f_lasti)
+    if not names:
         return None
     value: Any = frame.f_locals.get(names[0], frame.f_globals.get(names[0]))
     method = names[-1]
-    if len(names) == 1:  # such as `fn(*args)`, where `fn` is `sock.recv`
+    if len(names) == 1 or method not in SOCKET_METHODS:
+        # Such as `fn(*args)` or `job.fn(*args)`, where `fn` is `sock.recv`.
+        value, names = functools.reduce(attribute, names[1:], value), ()
         while type(value) is functools.partial:
             value = value.func
-        if type(value) is not BuiltinMethodType or value.__name__ not in _METHODS:
+        if type(value) is not BuiltinMethodType or value.__name__ not in SOCKET_METHODS:
             return None
         value, method = value.__self__, value.__name__
     # It may be on the way: TLS calls `self._sslobj.read`, where `self` is the socket.
     for name in names[1:-1]:
         if not is_socket(value):
-            value = _attribute(value, name)
+            value = attribute(value, name)
     return SocketCall(value, method in _SENDS, frame) if is_socket(value) else None
 
 
@@ -130,7 +146,7 @@ def is_readable(sock: socket.socket) -> bool:
         return bool(selector.select(0))
 
 
-def _attribute(value: object, name: str) -> Any:
+def attribute(value: object, name: str) -> Any:
     """Look it up without running a property or any other code of the user's."""
     found = inspect.getattr_static(value, name, None)
     if type(found) is MemberDescriptorType:
@@ -142,7 +158,7 @@ def _attribute(value: object, name: str) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _callee(code: CodeType, offset: int) -> tuple[str, ...]:
+def callee(code: CodeType, offset: int) -> tuple[str, ...]:
     """``("a", "b", "c")`` if the instruction at `offset` is the call ``a.b.c(...)``."""
     before = [
         each
@@ -155,7 +171,7 @@ def _callee(code: CodeType, offset: int) -> tuple[str, ...]:
     # The arguments come last. What is called starts where the call does, in the source.
     while before and not (
         before[-1].opname.startswith((*_ATTRIBUTE_LOADS, *_VARIABLE_LOADS))
-        and _start(before[-1]) == _start(call)
+        and source_start(before[-1]) == source_start(call)
     ):
         before.pop()
     names: list[str] = []
@@ -171,6 +187,6 @@ def _callee(code: CodeType, offset: int) -> tuple[str, ...]:
     return ()
 
 
-def _start(instruction: dis.Instruction) -> object:
+def source_start(instruction: dis.Instruction) -> object:
     place = instruction.positions
     return place and (place.lineno, place.col_offset)

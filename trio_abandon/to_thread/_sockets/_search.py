@@ -6,7 +6,9 @@ the weaker the evidence, the longer we wait:
 
 1. The kernel says that it sleeps on the socket.
 2. The system cannot say, but its innermost frame stays in one of the socket's methods.
-3. It lingers, and keeps reading from the socket, or opened it and still holds it.
+3. It lingers, and has paused between two uses of a socket that it opened, or waits for
+   a thread that uses one.
+4. It lingers on, and keeps reading from the socket, or opened it and still holds it.
 """
 
 from __future__ import annotations
@@ -17,11 +19,13 @@ from functools import partial
 from types import FrameType
 
 from . import _frames, _procfs
-from ._audit import SEES_THREAD_STARTS, Worker
+from ._audit import Worker
 from ._bystanders import Survey, serves_the_process
 from ._connections import sole_connection
 from ._frames import SocketCall
-from ._held import held_alone, threads_held
+from ._held import held_alone
+from ._helpers import helpers_of
+from ._next_use import is_pausing, next_used
 from ._target import Target
 
 #: How long a frame must stay in a read, and in a send, to count as blocked. Most sends
@@ -41,7 +45,7 @@ class Search:
         self._lingers_from = time.monotonic() + LINGER
         #: The worker's CPU time when a look found nothing. Until it runs, none will.
         self._nothing_at: int | None = None
-        #: When each socket was first suspected on the third kind of evidence.
+        #: When each socket was first suspected on the fourth kind of evidence.
         self._suspects: dict[tuple[int, int], float] = {}
         self._is_undecided = False
 
@@ -121,16 +125,17 @@ class Search:
         worker, frames = self._worker, _frames.innermost_frames()
         if (frame := frames.get(worker.thread)) is None:
             return
-        witness = partial(_frames.stays_at, worker.thread, frame, repr(frame))
+        witness = partial(_frames.is_back_at, worker.thread, _frames.lines_of(frame))
         # Draining under a read that is under way could leave a gap in what it gets.
         target.provided(witness, drain=not _frames.socket_call(frame))
         found = list(worker.own_sockets().values())
         if _frames.can_read_variables():
-            found = self._held(found, frames)
+            found = self._depended_on(found, frames, target)
         elif wait:
             return
-        # With no evidence of any kind, who opened a socket is all that we can go by.
-        for sock in filter(self._is_confirmed, found):
+        else:  # with no evidence of any kind, we can only go by who opened a socket
+            found = list(filter(self._is_confirmed, found))
+        for sock in found:
             target.add_socket(sock)
 
     def _is_confirmed(self, sock: socket.socket) -> bool:
@@ -140,13 +145,18 @@ class Search:
         self._is_undecided = True
         return now - first >= LINGER
 
-    def _held(
-        self, own: list[socket.socket], frames: dict[int, FrameType]
+    def _depended_on(
+        self, own: list[socket.socket], frames: dict[int, FrameType], target: Target
     ) -> list[socket.socket]:
-        if not SEES_THREAD_STARTS:
-            for thread in threads_held(frames[self._worker.thread]):
-                self._worker.adopt(thread)
-        threads = self._worker.own_threads()
-        ours = [frame for thread, frame in frames.items() if thread in threads]
-        others = [frame for thread, frame in frames.items() if thread not in threads]
-        return held_alone(own, ours, others)
+        thread = self._worker.thread
+        helpers, awaited = helpers_of(self._worker, frames)
+        target.helpers = helpers
+        # A helper may come to use a socket while the worker sleeps on.
+        self._is_undecided |= bool(awaited)
+        ours = [frames[each] for each in {thread, *helpers}]
+        others = [frames[each] for each in frames.keys() - {thread, *helpers}]
+        users = {thread, *awaited} if is_pausing(frames[thread]) else awaited
+        needed = next_used(own, [frames[each] for each in users])
+        shared = set(map(id, next_used(needed, others) if needed else []))
+        needed = [sock for sock in needed if id(sock) not in shared]
+        return needed or list(filter(self._is_confirmed, held_alone(own, ours, others)))

@@ -84,7 +84,7 @@ class _Interruption:
             return False
         try:
             with self._lock:
-                ours = self.worker.own_threads()
+                ours = {self.worker.thread, *target.helpers}
                 for duplicate, found in list(target.sockets.items()):
                     if survey.waiters(*found) - ours:
                         target.spare(duplicate)
