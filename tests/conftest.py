@@ -1,9 +1,14 @@
 import logging
+import signal
 
 import pytest
 from hypothesis import settings
 
 pytest_plugins = ["tests.servers"]
+
+# A shell starts a background job with SIGINT ignored, and children inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

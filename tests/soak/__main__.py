@@ -9,6 +9,7 @@ import gc
 import logging
 import os
 import random
+import signal
 import sys
 import threading
 import time
@@ -72,10 +73,10 @@ async def soak(seed, operations, url, ledger, tally):
         count = -(-(operations - interrupted) // CLIENTS)
         with (
             by_thread() as thread,
-            by_signal() as signal,
+            by_signal() as handler,
             in_thread(forking(ledger, tally)),
         ):
-            cancel_later = {"thread": thread, "signal": signal}
+            cancel_later = {"thread": thread, "signal": handler}
             async with trio.open_nursery() as nursery:
                 for name in range(CLIENTS):
                     nursery.start_soon(
@@ -107,6 +108,7 @@ def main():
         "--seconds", type=int, default=3600, help="fail after this long"
     )
     args = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # even in the background
     faulthandler.dump_traceback_later(args.seconds, exit=True)
 
     ledger, tally, threads = Ledger(), Counter(), threading.active_count()

@@ -119,9 +119,7 @@ async def words() -> AsyncIterator[str]:
 
 async def streams(reader: to_thread.Reader, trial: testing.Trial) -> None:
     assert_type(await reader.readline(), bytes)
-    async with Hedger().stream(
-        words, words, ready=lambda text: text.isalpha()
-    ) as items:
+    async with Hedger().stream(words, words, ready=lambda text: text[0]) as items:
         assert_type(await anext(items), str)
     with unwrap_failure(), to_thread.on_abandon(print), trial.cancellable():
         assert_type(asgi.current_token(), CancelToken)
