@@ -28,10 +28,13 @@ kind_of_request = ContextVar("kind")
 class Work:
     def __init__(self, shutdown):
         self.shutdown, self.started, self.cancelled = shutdown, Counter(), Counter()
+        self.leavers_started = trio.Event()
 
     async def work(self):
         kind = kind_of_request.get()
         self.started[kind] += 1
+        if self.started["leaves"] == 125:
+            self.leavers_started.set()
         try:
             if kind == "fits":
                 await self.shutdown.wait_cancelled()
@@ -72,11 +75,11 @@ async def main(framework, version):
                 line = f"GET /work?{kind} HTTP/1.1\r\nhost: x\r\n\r\n"
                 await stream.send_all(line.encode())
             if kind == "leaves":
-                await until(lambda: work.started[kind] == 125)
+                await work.leavers_started.wait()
             if kind.startswith("leaves"):
                 await trio.sleep(delay)
             elif version == "2":
-                events = await peer.until(h2.events.StreamEnded)
+                events = await peer.until(h2.events.StreamEnded, patience=55)
                 status = dict(events[h2.events.ResponseReceived].headers)[b":status"]
                 statuses[f"{kind}: {int(status)}"] += 1
             else:

@@ -79,10 +79,10 @@ class Http2:
     async def flush(self):
         await self.stream.send_all(self.h2.data_to_send())
 
-    async def until(self, kind):
+    async def until(self, kind, patience=PATIENCE):
         await self.flush()
         events = []
-        with trio.move_on_after(PATIENCE):
+        with trio.move_on_after(patience):
             while not any(isinstance(each, kind) for each in events):
                 events += self.h2.receive_data(await self.stream.receive_some())
             return {type(each): each for each in reversed(events)}

@@ -32,6 +32,7 @@ class App:
         if scope["path"] == "/quick":
             return await respond(receive, send)
         self.token = current_token()
+        self.token.on_cancel(lambda: setattr(self, "in_callback", current_token()))
         self.started.set()
         try:
             await trio.sleep_forever()
@@ -66,6 +67,7 @@ async def test_request_on_a_busy_server_is_watched_after_two_periods(mock_clock)
             assert our_tasks() == ["reader", "supervisor"]
         await app.ended.wait()
     assert app.token.reason == "client-disconnected"
+    assert app.in_callback is app.token  # our tasks run in the request's context
 
 
 @pytest.mark.parametrize(("gap", "timeout"), [(0, 9), (2 * PERIOD, 9), (0.001, 0.5)])

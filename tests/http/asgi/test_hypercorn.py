@@ -60,6 +60,9 @@ class App:
     async def cancel(self, send):
         current_token().cancel("test")
 
+    async def settle(self, send):
+        await wait_all_tasks_blocked()
+
     async def linger(self, send):
         with trio.CancelScope(shield=True):
             await self.go.wait()
@@ -91,13 +94,20 @@ async def test_http2_reset_cancels_that_request_alone():
 
 
 async def test_http2_stream_is_reset_and_its_connection_lives_on():
-    async with serving(wrap(App())) as port, await connect(port) as stream:
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            connections.append(send.__self__.send.__self__)
+        await wrap(App())(scope, receive, send)
+
+    connections = []
+    async with serving(app) as port, await connect(port) as stream:
         peer = Http2(stream)
-        peer.request("/begin/cancel")
+        peer.request("/begin/settle/cancel")
         assert h2.events.StreamEnded not in await peer.until(h2.events.StreamReset)
         peer.request("/ok")
         events = await peer.until(h2.events.StreamEnded)
         assert events[h2.events.DataReceived].data == b"ok"
+        assert 1 not in connections[0].stream_buffers, CHANGED
 
 
 @pytest.mark.parametrize("outermost", [True, False])

@@ -257,3 +257,34 @@ async def test_token_gives_the_last_send_a_moment(autojump_clock, takes, cancell
     assert (exchange.reason, exchange.cancelled_at) == ("stop", cancelled_at)
     assert trio.current_time() == cancelled_at
     assert len(exchange.sent) == (2 if takes < 1 else 1)
+
+
+async def test_upload_is_drained_for_an_app_that_never_waits(autojump_clock):
+    class LikeHypercorn(Exchange):
+        async def send(self, message):
+            while "body" in message and self.unread():
+                await trio.sleep(1)
+
+    exchange = LikeHypercorn(*[upload(PIECE, more=True)] * 30)
+    with trio.fail_after(10):
+        await exchange.run(respond)
+    assert exchange.unread() == 0
+
+
+@pytest.mark.parametrize(("version", "returns_at"), [("1.1", 2), ("2", 5)])
+async def test_breaking_off_waits_for_the_upload(
+    autojump_clock, nursery, version, returns_at
+):
+    exchange = Exchange(upload(b"a", more=True), http_version=version)
+
+    async def finish_upload():
+        await trio.sleep(5)
+        exchange.put(upload())
+
+    async def app(receive, send):
+        await send(start())
+        await trio.sleep_forever()
+
+    nursery.start_soon(finish_upload)
+    await exchange.run(app, timeout=1)
+    assert (exchange.sent, trio.current_time()) == ([start()], returns_at)

@@ -94,7 +94,10 @@ async def test_header_can_only_shorten(values, timeout, seconds, autojump_clock)
     ]
 
 
-async def test_subtask_finds_the_deadline_in_the_token_at_once(autojump_clock):
+@pytest.mark.parametrize("blocks_the_loop", [0, 2])
+async def test_subtask_finds_the_deadline_in_the_token_at_once(
+    autojump_clock, blocks_the_loop
+):
     reasons = []
 
     async def subtask():
@@ -104,8 +107,12 @@ async def test_subtask_finds_the_deadline_in_the_token_at_once(autojump_clock):
         finally:
             reasons.append(token.reason)
 
+    async def app(receive, send):
+        autojump_clock.jump(blocks_the_loop)
+        await (subtask() if blocks_the_loop else gather(subtask))
+
     for _ in range(30):  # Trio runs the tasks that wake together in a random order
-        await Exchange().run(lambda *_: gather(subtask), timeout=1)
+        await Exchange().run(app, timeout=1)
     assert reasons == ["deadline"] * 30
 
 
@@ -354,3 +361,17 @@ def test_closing_the_requests_coroutine_closes_the_app():
     coro.send(None)
     coro.close()
     assert closed == [True]
+
+
+async def test_token_that_is_kept_does_not_keep_its_request(autojump_clock):
+    class Scope(dict):
+        pass
+
+    exchange = Exchange()
+    exchange.scope = Scope(exchange.scope)
+    await exchange.run(lambda *_: trio.sleep(1))
+    token, scope = exchange.token, weakref.ref(exchange.scope)
+    del exchange
+    await checkpoint()
+    gc.collect()
+    assert (scope(), token.cancelled) == (None, False)

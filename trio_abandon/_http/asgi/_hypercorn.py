@@ -72,7 +72,9 @@ async def break_off(send: Send, http2: bool) -> bool:
             state = protocol.connection.streams.get(stream.stream_id)
             if state is not None and not state.closed and not protocol.closed:
                 protocol.connection.reset_stream(stream.stream_id, _CANCEL)
-                await protocol._window_updated(stream.stream_id)  # frees its buffer
+                # The sending task forgets a closed buffer when it next looks at it.
+                await protocol.stream_buffers[stream.stream_id].close()
+                await protocol._window_updated(stream.stream_id)
                 await protocol._flush()
     except Exception:  # it has changed, or h2 says that the connection is closing
         return False
