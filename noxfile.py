@@ -19,6 +19,8 @@ nox.options.error_on_missing_interpreters = False
 
 PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.14t", "3.15"]
 ROOT = Path(__file__).parent
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
+EXTRAS = PROJECT["optional-dependencies"]
 
 
 @nox.session
@@ -52,18 +54,22 @@ def coverage(session):
 @nox.session(python=PYTHONS)
 def tests(session):
     """Run the README's tests on each supported Python that is installed."""
-    session.install("-e", ".[test]")
+    _, *needs = EXTRAS["test"]
+    if session.python.endswith("t"):  # psycopg has no such wheel, and uses libpq then
+        needs = [need.removesuffix("[binary]") for need in needs]
+    session.install("-e", ".[gateway,httpx,httpx2]", *needs)
     session.run("python", "-m", "pytest", *session.posargs)
 
 
 @nox.session
 def oldest(session):
     """Run the README's tests on the lowest versions that users may install."""
-    project = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
-    extras = {**project["optional-dependencies"], "test": []}
-    needs = [*project["dependencies"], *itertools.chain(*extras.values())]
+    needs = itertools.chain(PROJECT["dependencies"], *{**EXTRAS, "test": []}.values())
     lowest = [need.split(",")[0].replace(">=", "==") for need in needs if ">=" in need]
+    # The lowest httpcore and httpx2 ask for different versions of h11.
+    httpcore = lowest.pop([pin.startswith("httpcore") for pin in lowest].index(True))
     session.install("-e", ".[test]", *lowest)
+    session.install("--no-deps", httpcore)
     session.run("python", "-m", "pytest", *session.posargs)
 
 
