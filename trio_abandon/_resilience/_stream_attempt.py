@@ -7,7 +7,16 @@ from collections.abc import AsyncIterator, Callable
 from typing import Generic, TypeVar, cast
 
 import trio
-from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import (
+    Abort,
+    Task,
+    checkpoint,
+    checkpoint_if_cancelled,
+    current_task,
+    enable_ki_protection,
+    reschedule,
+    wait_task_rescheduled,
+)
 
 from .._cancel._token import CancelToken
 from .._util._checks import call_hook
@@ -42,7 +51,7 @@ class StreamAttempt(Generic[T]):
         self._cancel_scope = trio.CancelScope()
         self._decided = trio.Event()  # it could win, or it has failed
         self._receivers = Waiters()
-        self._idle = Waiters()  # the attempt's own task, between two reads
+        self._idle_task: Task | None = None  # the attempt's own, between two reads
         self._stopped = False
         self._ended = False
         self._complete = False  # it ended because the stream did
@@ -72,7 +81,7 @@ class StreamAttempt(Generic[T]):
                 # If Ctrl-C or the token ended it, that has just stopped the block too.
                 await checkpoint_if_cancelled()
                 raise trio.BrokenResourceError("the stream failed or was cancelled")
-            self._idle.wake_all()
+            self._resume()
             await self._receivers.wait()
         raise trio.ClosedResourceError("the block of Hedger.stream() has exited")
 
@@ -87,7 +96,7 @@ class StreamAttempt(Generic[T]):
         self._stopped = True
         self._items.clear()
         self._cancel_scope.cancel(reason)
-        self._idle.wake_all()
+        self._resume()
         self._receivers.wake_all()
 
     async def run(self) -> None:
@@ -159,4 +168,14 @@ class StreamAttempt(Generic[T]):
         # Only `receive` and `stop` end this wait. A generator's own cancel scopes stay
         # open around it, and their `Cancelled` belongs in the generator's next step.
         self._receivers.wake_all()
-        await self._idle.wait(cancellable=False)
+        self._idle_task = current_task()
+        await wait_task_rescheduled(_keep_waiting)
+
+    def _resume(self) -> None:
+        if self._idle_task is not None:
+            reschedule(self._idle_task)
+            self._idle_task = None
+
+
+def _keep_waiting(raise_cancel: object) -> Abort:
+    return Abort.FAILED

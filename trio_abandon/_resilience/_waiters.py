@@ -18,13 +18,11 @@ class Waiters:
     def __init__(self) -> None:
         self._tasks: dict[Task, None] = {}
 
-    def wait(self, *, cancellable: bool = True) -> Awaitable[object]:
+    def wait(self) -> Awaitable[object]:
         task = current_task()
         self._tasks[task] = None
 
         def abort(raise_cancel: object) -> Abort:
-            if not cancellable:
-                return Abort.FAILED
             del self._tasks[task]
             return Abort.SUCCEEDED
 
