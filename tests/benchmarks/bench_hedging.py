@@ -6,9 +6,11 @@ and needs matplotlib.
 
 import gc
 import math
+import multiprocessing
 import random
 import sys
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import trio
@@ -20,6 +22,7 @@ from .harness import compare, report
 
 CALLS = 20_000
 BUDGET = 0.05
+SERVERS = 100  # that each request of the fan-out waits for
 
 
 def around(rng, median, spread=0.3):
@@ -151,39 +154,34 @@ def report_silent_replica(calls=5000):
     )
 
 
-def report_fan_out(requests=2000, servers=100):
+def fan_out(requests=2000):
+    """The latencies without hedging and with it, and the extra load."""
     rng, hedger, plain = random.Random(3), Hedger(), []
 
     def request():
         draw = partial(stalling, rng, 0.01, 0.001, 1)
-        pairs = [(draw(), draw()) for _ in range(servers)]
+        pairs = [(draw(), draw()) for _ in range(SERVERS)]
         plain.append(max(first for first, _ in pairs))
         return partial(gather, *(hedged(hedger, pair) for pair in pairs))
 
     ours = virtual(arrive, 20, (request() for _ in range(requests)))
+    return plain, ours, extra_load(hedger)
+
+
+def report_fan_out(plain, ours, load):
     for percent in (50, 99, 99.9):
-        note = (
-            f"unhedged {percentile(plain, percent) * 1e3:,.0f} ms;"
-            f" {extra_load(hedger):.1%} extra"
-        )
-        work = f"simulated fan-out to {servers} servers: p{percent}"
+        note = f"unhedged {percentile(plain, percent) * 1e3:,.0f} ms; {load:.1%} extra"
+        work = f"simulated fan-out to {SERVERS} servers: p{percent}"
         report(work, percentile(ours, percent) * 1e3, unit="ms", note=note)
 
 
-async def report_costs():
-    async def quick():
-        await trio.lowlevel.checkpoint()
+async def quick():
+    await trio.lowlevel.checkpoint()
 
-    async def by_hand():
-        async def attempt():
-            await quick()
-            nursery.cancel_scope.cancel()
 
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(attempt)
-            await trio.sleep(60)
-
-    young, old = Hedger(min_delay=60), Hedger(min_delay=60)
+async def report_memory():
+    """Returns the hedger, which has then made 20,000 calls."""
+    old = Hedger(min_delay=60)
     tracemalloc.start()
     for seen in (2000, 18_000):
         for _ in range(seen):
@@ -193,6 +191,20 @@ async def report_costs():
         work = f"memory after {old.statistics().calls:,} calls, Trio's timers included"
         report(work, size, unit="KiB")
     tracemalloc.stop()
+    return old
+
+
+async def report_costs(old):
+    async def by_hand():
+        async def attempt():
+            await quick()
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(attempt)
+            await trio.sleep(60)
+
+    young = Hedger(min_delay=60)
     await compare(
         "Hedger.run after 20,000 calls",
         partial(old.run, quick, quick),
@@ -244,12 +256,18 @@ def plot(tails, path):
 
 
 def main():
-    report_tails()
-    report_outage("brownout", brownout)
-    report_outage("outage", outage)
-    report_silent_replica()
-    report_fan_out()
-    trio.run(report_costs)
+    # The fan-out takes as long as the other simulations together, so it gets its own
+    # process. It leaves no cycles, and runs a fifth faster without the collector.
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, gc.disable) as pool:
+        fanned_out = pool.submit(fan_out)
+        report_tails()
+        report_outage("brownout", brownout)
+        report_outage("outage", outage)
+        report_silent_replica()
+        old = trio.run(report_memory)
+        report_fan_out(*fanned_out.result())
+    trio.run(report_costs, old)  # in real time, so nothing may run beside it
 
 
 if __name__ == "__main__":
