@@ -32,8 +32,8 @@ def test_at_any_load(httpx, kind, load, seed, hears_hangups):
     check_no_worse(httpx, kind, load, seed, hears_hangups, 2000)
 
 
-async def rounds_hedged(scripted, refusal, hedges_per_round, crowded=True, rounds=8):
-    """In each round, calls are hedged and then another one is refused."""
+async def rounds_hedged(scripted, refusal, quiet_calls=0, crowded=True, rounds=8):
+    """In each round, a call is hedged and then others are refused."""
     inner, hedger, hedged_rounds = scripted(), Hedger(delay=2, budget=1), []
     client = inner.client(hedger)
 
@@ -43,8 +43,9 @@ async def rounds_hedged(scripted, refusal, hedges_per_round, crowded=True, round
 
     for _ in range(rounds):
         before = hedger.statistics().hedges
-        for _ in range(hedges_per_round):
-            await get((3, 200), (0, 200))
+        await get((3, 200), (0, 200))
+        for _ in range(quiet_calls):
+            await hedger.run(trio.lowlevel.checkpoint)
         hedged_rounds.append(hedger.statistics().hedges > before)
         async with trio.open_nursery() as nursery:
             if crowded:
@@ -58,18 +59,20 @@ async def rounds_hedged(scripted, refusal, hedges_per_round, crowded=True, round
 
 @pytest.mark.parametrize("refusal", [[429], [503, ("Retry-After", "1")]])
 async def test_refusals_that_keep_following_hedges_pause_them_for_a_minute(
-    scripted, autojump_clock, refusal
+    scripted, autojump_clock, caplog, refusal
 ):
-    rounds = await rounds_hedged(scripted, refusal, 1, rounds=11)
+    caplog.set_level("INFO", "trio_abandon")
+    rounds = await rounds_hedged(scripted, refusal, rounds=11)
+    assert caplog.text.count("pauses its hedger for 60 s") == 2
     assert rounds == [True] * 6 + [False, False, True, False, False]
 
 
 @pytest.mark.parametrize(
-    ("refusal", "hedges", "crowded"),
-    [([429], 10, True), ([429], 1, False), ([503], 1, True)],
+    ("refusal", "quiet_calls", "crowded"),
+    [([429], 120, True), ([429], 0, False), ([503], 0, True)],
     ids=["rare", "with no other call running", "a bare 503"],
 )
 async def test_other_refusals_do_not(
-    scripted, autojump_clock, refusal, hedges, crowded
+    scripted, autojump_clock, refusal, quiet_calls, crowded
 ):
-    assert all(await rounds_hedged(scripted, refusal, hedges, crowded))
+    assert all(await rounds_hedged(scripted, refusal, quiet_calls, crowded))
