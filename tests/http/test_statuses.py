@@ -176,6 +176,62 @@ async def test_a_kept_response_gives_the_only_slot_to_the_queued_hedge(
     assert {level for level, _ in logged(caplog)} <= {"INFO"}
 
 
+@pytest.mark.parametrize(
+    ("body", "slots", "second"),
+    [
+        ("stalls", 2, 500),
+        ("trickles", 2, 500),
+        ("trickles", 1, None),
+        ("is broken off", 1, 500),
+        ("is too long to keep", 2, 200),
+    ],
+)
+async def test_the_body_of_a_kept_response_does_not_decide_the_outcome(
+    httpx, client_tls, body, slots, second
+):
+    """With no `second` status, the hedge times out in the pool's queue."""
+    order, hedged_now, refused = itertools.count(), trio.Event(), trio.Event()
+
+    async def handler(exchange):
+        if next(order):
+            hedged_now.set()
+            await refused.wait()
+            await ticks(200)
+            return await exchange.respond(second)
+        if slots > 1:
+            await hedged_now.wait()
+        await ticks(10)
+        await exchange.start(429)
+        await exchange.write(b"x" * (2 * LIMIT if "long" in body else 1))
+        while body == "trickles":
+            await trio.sleep(0.005)
+            await exchange.write(b"x")
+        return body == "is broken off" or await trio.sleep_forever()
+
+    async def trace(event, info):
+        if event.endswith("receive_response_headers.complete"):
+            refused.set()
+
+    limits = httpx.Limits(max_connections=slots)
+    inner = httpx.AsyncHTTPTransport(verify=client_tls, limits=limits)
+    transport = hedged(httpx, inner, hedger=Hedger(delay=0))
+    options = {
+        "timeout": httpx.Timeout(None, pool=None if second else 0.1),
+        "extensions": {"trace": trace},
+    }
+    async with (
+        serve(handler) as server,
+        httpx.AsyncClient(transport=transport) as client,
+    ):
+        with trio.fail_after(PATIENCE):
+            async with client.stream("GET", server.url, **options) as response:
+                assert response.status_code == (200 if second == 200 else 429)
+                if body == "is broken off":
+                    with pytest.raises(httpx.RemoteProtocolError):
+                        await response.aread()
+        assert "Requests: 0 active, 0 queued" in repr(inner._pool)
+
+
 async def hedges_now(client, inner):
     """Whether a request that takes 3 s is hedged after 2."""
     inner.steps[len(inner.starts) :] = [(3, 200), (0, 200)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 import trio
@@ -17,6 +17,7 @@ from .._util._ctrl_c import await_interruptibly
 from .._util._errors import raise_as_is
 from .._util._log import log_error
 from ._library import Library
+from ._pool_guard import GuardedRequest
 
 # Another attempt may reach a replica that is up.
 _UNAVAILABLE = frozenset({502, 503, 504})
@@ -31,13 +32,15 @@ class _Unavailable(Exception):
 
 
 class Exchange:
-    """Serves one call. `send` makes one attempt, and returns its response."""
+    """Serves one call. `new_request` makes the request of one attempt."""
 
-    def __init__(self, send: Callable[[], Awaitable[Any]], library: Library) -> None:
-        self._send = send
+    def __init__(
+        self, new_request: Callable[[], GuardedRequest], library: Library
+    ) -> None:
+        self._new_request = new_request
         self._library = library
         self._started = 0
-        self._running: list[int] = []  # attempts by number, the earliest first
+        self._running: dict[int, GuardedRequest] = {}  # by the attempt's number
         self._errors: dict[int, Exception] = {}  # in the order of their ends
         # Once an attempt is refused: the one whose outcome stands if none wins.
         self._standing: int | None = None
@@ -88,18 +91,18 @@ class Exchange:
             raise NoMoreAttempts  # forked before the hedger had heard of the refusal
         number = self._started
         self._started += 1
-        self._running.append(number)
+        request = self._running[number] = self._new_request()
         try:
             if self._kept is not None:
                 await self._drop_kept()  # this attempt may need its pool slot
-            response = await self._send()
+            response = await request.send_in_own_task()
             status = response.status_code
             if status in _REFUSED:
                 if self._standing is None:
-                    self._standing = self._running[0]
+                    self._standing = min(self._running)
             elif status not in _UNAVAILABLE:
                 return response
-            if number == self._standing and len(self._running) > 1:
+            if number == self._standing and self._any_queued():
                 self._kept = response
                 if not await self._free_slot(response):
                     self._kept = None
@@ -108,7 +111,7 @@ class Exchange:
             self._errors[number] = error
             raise
         finally:
-            self._running.remove(number)
+            del self._running[number]
         if number == self._standing or (self._standing is None and not self._running):
             self._kept = response
         else:
@@ -116,13 +119,19 @@ class Exchange:
         failure = _Unavailable if self._standing is None else NoMoreAttempts
         raise failure(f"status {status}")
 
+    def _any_queued(self) -> bool:
+        return any(request.queued for request in self._running.values())
+
     async def _free_slot(self, response: Any) -> bool:
-        """Move the body to memory: another attempt may be queued for its connection."""
+        """Move the body to memory while an attempt may be queued for its connection.
+
+        False if the body is too long for that.
+        """
         if not response.is_closed:
             body = response.stream = self._library.read_ahead(response.stream)
             try:
-                if not await await_interruptibly(body.fill):
-                    return False
+                if not await await_interruptibly(body.fill, self._any_queued):
+                    return not self._any_queued()
             except BaseException:
                 await self._drop_kept()
                 raise

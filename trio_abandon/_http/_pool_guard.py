@@ -21,7 +21,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import trio
 from trio.lowlevel import (
@@ -37,8 +38,8 @@ from .._util._ctrl_c import await_interruptibly
 from .._util._log import logger
 from ._http2 import GRACE, Http2Stream
 
-T = TypeVar("T")
 Trace: TypeAlias = Callable[[str, dict[str, Any]], Awaitable[None]]
+Send: TypeAlias = Callable[[Trace], Awaitable[Any]]
 
 # A step of httpcore's that does no I/O is over in far fewer scheduler ticks.
 _TICKS = 20
@@ -54,11 +55,34 @@ _FRAGILE_STEPS = (
     "http2.receive_remote_settings.",
 )
 
+# Most events of a request. They neither raise a shield nor free a slot.
+_ROUTINE = frozenset(
+    f"{protocol}.{event}"
+    for protocol in ("http11", "http2")
+    for event in (
+        "send_request_headers.complete",
+        "send_request_body.started",
+        "send_request_body.complete",
+        "receive_response_headers.started",
+        "receive_response_body.started",
+        "receive_response_body.complete",
+    )
+)
+
 
 def pool_size(transport: object) -> int:
     """How many requests `transport` surely serves at once, with none in a queue."""
     size = getattr(getattr(transport, "_pool", None), "_max_connections", None)
     return size if type(size) is int else 1
+
+
+# By the id of the transport, which may be unhashable. Its guard keeps it alive.
+_guards: WeakValueDictionary[int, PoolGuard] = WeakValueDictionary()
+
+
+def guard_of(transport: object) -> PoolGuard:
+    """The one guard of `transport`, however many hedged transports send through it."""
+    return _guards.setdefault(id(transport), PoolGuard(transport))
 
 
 class PoolGuard:
@@ -67,65 +91,19 @@ class PoolGuard:
     Every request to the pool must come through here.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, transport: object) -> None:
+        self._transport = transport
         #: Whether a cancelled HTTP/2 request was found to be beyond our mending.
         self.loses_streams = False
-        self._size = size  # while no more than this many are open, none is queued
+        self._size = pool_size(transport)
         self._open = 0  # requests that want a connection, or have not given it back
-        self._unwatched: set[_Request] = set()  # those that came while there was room
+        self._unwatched: set[GuardedRequest] = (
+            set()
+        )  # those that came while there was room
         self._holds = 0  # see `_hold_slots`
         self._held_back = ParkingLot()
         # One at a time: a request that leaves may itself free a slot.
         self._exit = trio.StrictFIFOLock()
-
-    @enable_ki_protection
-    async def send(
-        self, send: Callable[[Trace], Awaitable[T]], users_trace: Trace | None
-    ) -> T:
-        """Await ``send(trace)``."""
-        require_trio("HedgedTransport()")
-        # Not `async with`: the nursery would wrap the request's error in a group.
-        manager = trio.open_nursery(strict_exception_groups=True)
-        nursery = await manager.__aenter__()
-        try:
-            return await self.send_in_own_task(send, users_trace, nursery)
-        finally:
-            try:
-                await manager.__aexit__(None, None, None)
-            except BaseExceptionGroup as group:  # Ctrl-C
-                raise group.exceptions[0] from None
-
-    @enable_ki_protection
-    async def send_in_own_task(
-        self,
-        send: Callable[[Trace], Awaitable[T]],
-        users_trace: Trace | None,
-        nursery: trio.Nursery | None = None,
-    ) -> T:
-        """Like `send`, but cheaper: a watcher goes in the current task's nursery.
-
-        Whatever cancels the task must cancel that nursery too.
-        """
-        await checkpoint_if_cancelled()
-        while self._must_wait():
-            await self._held_back.park()
-        nursery = nursery or current_task().parent_nursery
-        assert nursery is not None
-        request = _Request(self, nursery, users_trace)
-        self._open += 1
-        if self._open > self._size:
-            request.raise_shield()
-        else:
-            self._unwatched.add(request)
-        try:
-            with request.shield:
-                response = await await_interruptibly(send, request.trace)
-        finally:
-            self._unwatched.discard(request)
-            request.ended.set()
-            if not request.has_response:
-                self._open -= 1
-        return response
 
     def _must_wait(self) -> bool:
         """Whether a new request, which makes the pool assign slots, must not go in."""
@@ -145,7 +123,7 @@ class PoolGuard:
         if not self._holds:
             self._held_back.unpark_all()
 
-    async def _let_out(self, request: _Request) -> None:
+    async def _let_out(self, request: GuardedRequest) -> None:
         """Cancel a queued request, at a moment when it cannot be given a slot."""
         self._hold_slots()
         try:
@@ -176,26 +154,74 @@ class PoolGuard:
             )
 
 
-class _Request:
+class GuardedRequest:
     """Follows one request through httpcore's steps."""
 
     _has_connection = False
     _opening_tunnel = False
     _watched = False
     _overdue = False
+    _unwinding = False
+    _nursery: trio.Nursery
     _socket: Any = None
     _http2: Http2Stream | None = None
     #: Whether a response has come, and holds its connection until it is closed.
     has_response = False
 
-    def __init__(
-        self, pool: PoolGuard, nursery: trio.Nursery, users_trace: Trace | None
-    ) -> None:
+    def __init__(self, pool: PoolGuard, send: Send, users_trace: Trace | None) -> None:
         self._pool = pool
-        self._nursery = nursery
+        self._send = send
         self._users_trace = users_trace
         self.shield = trio.CancelScope()
         self.ended = trio.Event()
+
+    @enable_ki_protection
+    async def send(self) -> Any:
+        """Await ``send(trace)``."""
+        require_trio("HedgedTransport()")
+        # Not `async with`: the nursery would wrap the request's error in a group.
+        manager = trio.open_nursery(strict_exception_groups=True)
+        nursery = await manager.__aenter__()
+        try:
+            return await self.send_in_own_task(nursery)
+        finally:
+            try:
+                await manager.__aexit__(None, None, None)
+            except BaseExceptionGroup as group:  # Ctrl-C
+                raise group.exceptions[0] from None
+
+    @enable_ki_protection
+    async def send_in_own_task(self, nursery: trio.Nursery | None = None) -> Any:
+        """Like `send`, but cheaper: a watcher goes in the current task's nursery.
+
+        Whatever cancels the task must cancel that nursery too.
+        """
+        pool = self._pool
+        await checkpoint_if_cancelled()
+        while pool._must_wait():
+            await pool._held_back.park()
+        nursery = nursery or current_task().parent_nursery
+        assert nursery is not None
+        self._nursery = nursery
+        pool._open += 1
+        self._enter_pool()
+        try:
+            with self.shield:
+                return await await_interruptibly(self._send, self.trace)
+        finally:
+            pool._unwatched.discard(self)
+            self.ended.set()
+            if not self.has_response:
+                pool._open -= 1
+
+    def _enter_pool(self) -> None:
+        self._has_connection = False
+        if self._pool._open <= self._pool._size:
+            self._pool._unwatched.add(self)
+        elif not self._overdue:
+            # A watcher from an earlier try may be past looking at the queue.
+            self._watched = False
+            self.raise_shield()
 
     @property
     def queued(self) -> bool:
@@ -249,8 +275,10 @@ class _Request:
             self.shield.shield = False
 
     async def trace(self, event: str, info: dict[str, Any]) -> None:
-        step, _, stage = event.partition(".")[2].partition(".")
         self._has_connection = True
+        if event in _ROUTINE and not self._watched and self._users_trace is None:
+            return
+        step, _, stage = event.partition(".")[2].partition(".")
         if self._enter_step(event, step, stage, info):
             self.raise_shield()
         elif self._watched:
@@ -277,6 +305,8 @@ class _Request:
                 self.has_response = False
                 if self.ended.is_set():
                     self._pool._open -= 1
+            if self._may_try_again(step, stage, info):
+                self._enter_pool()
 
     def _enter_step(
         self, event: str, step: str, stage: str, info: dict[str, Any]
@@ -305,6 +335,15 @@ class _Request:
         if stage == "complete" and step == "receive_response_headers":
             return self._opening_tunnel  # a proxy's refusal closes with no event
         return stage == "failed" or (step, stage) == ("response_closed", "started")
+
+    def _may_try_again(self, step: str, stage: str, info: dict[str, Any]) -> bool:
+        """Whether a transport that retries could now put this request in the queue."""
+        self._unwinding |= type(info.get("exception")) is trio.Cancelled
+        if self._unwinding or self.ended.is_set():
+            return False
+        if step in _CONNECTS:
+            return stage == "failed"
+        return step == "response_closed" and stage != "started"
 
     async def _close_socket(self) -> None:
         if self._socket is not None:

@@ -13,7 +13,7 @@ from .._util._errors import safe_repr
 from ._exchange import Exchange
 from ._library import Library
 from ._overload import OverloadWatch
-from ._pool_guard import PoolGuard, Trace, pool_size
+from ._pool_guard import GuardedRequest, PoolGuard, Trace, guard_of
 
 TransportT = TypeVar("TransportT")
 RequestT = TypeVar("RequestT")
@@ -56,13 +56,15 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
         self._hedger: Hedger = Hedger() if hedger is None else hedger
         self._max_attempts: int = max_attempts
         self._overload: OverloadWatch = OverloadWatch(self._hedger)
-        self._guard: PoolGuard = PoolGuard(pool_size(self._transport))
+        self._guard: PoolGuard = guard_of(self._transport)
 
     async def handle_async_request(self, request: RequestT) -> ResponseT:
         """Send `request`, hedged if that is safe."""
         given: Any = request
         send = partial(self._send_copy, given)
-        trace = given.extensions.get("trace")
+        new_request = partial(
+            GuardedRequest, self._guard, send, given.extensions.get("trace")
+        )
         response: ResponseT
         if (
             given.method in self._methods
@@ -70,11 +72,10 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
             and type(given.stream) is self._library.in_memory_body
             and not self._guard.loses_streams
         ):
-            attempt = partial(self._guard.send_in_own_task, send, trace)
-            exchange = Exchange(attempt, self._library)
+            exchange = Exchange(new_request, self._library)
             response = await exchange.run(self._hedger, self._max_attempts)
         else:
-            response = await self._guard.send(send, trace)
+            response = await new_request().send()
         return response
 
     async def _send_copy(self, request: Any, trace: Trace) -> Any:
