@@ -110,7 +110,7 @@ class Call:
         self._done: Latch[bool] | None = None
         self._sockets: SocketWatch | None = None
         if hooks.interrupt_sockets:
-            self._sockets = SocketWatch(name, self.token)
+            self._sockets = SocketWatch(name)
 
     # Most calls need neither of the next two, so each is made on first use.
 

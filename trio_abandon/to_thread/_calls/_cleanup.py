@@ -56,6 +56,7 @@ class Cleanup:
         """Under `lock`, so that a worker that ends now knows to expect a helper."""
         self._sockets = sockets
         if sockets is not None:
+            sockets.token = self._token
             self._blocks = list(blocks)
         if (on_abandon := self._hooks.on_abandon) is not None:
             self._hook = Interrupt(self._name, on_abandon, self._hooks.repeat_every)

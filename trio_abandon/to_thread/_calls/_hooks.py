@@ -20,6 +20,7 @@ class Hooks(NamedTuple):
 
 
 NO_HOOKS = Hooks()
+_SOCKETS_ONLY = Hooks(interrupt_sockets=True)
 
 
 def make_hooks(
@@ -28,9 +29,8 @@ def make_hooks(
     discard: Callable[[Any], object] | None,
     interrupt_sockets: bool,
 ) -> Hooks:
-    no_callback = on_abandon is None and discard is None
-    if no_callback and repeat_every is None and not interrupt_sockets:
-        return NO_HOOKS
+    if on_abandon is None and discard is None and repeat_every is None:
+        return _SOCKETS_ONLY if interrupt_sockets else NO_HOOKS
     if on_abandon is not None:
         check_hook("on_abandon", on_abandon)
     if repeat_every is not None:
