@@ -5,6 +5,7 @@ from __future__ import annotations
 import trio
 
 from .._util._checks import check_type
+from .._util._errors import safe_getattr
 from ._token import TokenCancelled
 
 
@@ -26,7 +27,10 @@ def cancel_reason(exc: BaseException) -> object:
     found = _checked_find(exc)
     if isinstance(found, trio.Cancelled):
         return found.reason or found.source
-    return None if found is None else found.reason
+    if found is None:
+        return None
+    reason = safe_getattr(found, "reason")  # a subclass may have skipped ``__init__``
+    return "unspecified" if reason is None else reason
 
 
 def _checked_find(exc: BaseException | None) -> trio.Cancelled | TokenCancelled | None:

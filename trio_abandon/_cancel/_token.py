@@ -26,7 +26,7 @@ from .._util._checks import (
     require_trio,
 )
 from .._util._ctrl_c import call_interruptibly, came_before_the_call
-from .._util._errors import safe_repr
+from .._util._errors import safe_getattr, safe_repr
 from .._util._log import log_error
 from ._bridge import Bridge
 from ._cancellation import Cancellation, check_reason, describe_origin
@@ -52,10 +52,21 @@ class TokenCancelled(Exception):
         self.reason: object = token.reason
 
     def __str__(self) -> str:
-        record = self.token._state.get()
+        record = _record_of(self)
         if record is None:
             return "cancelled"
         return f"cancelled with reason {record.text!r} by {record.origin}"
+
+
+def token_of(error: BaseException) -> CancelToken | None:
+    """The token of a `TokenCancelled`. A subclass that skips ``__init__`` has none."""
+    token = safe_getattr(error, "token") if isinstance(error, TokenCancelled) else None
+    return token if type(token) is CancelToken else None
+
+
+def _record_of(error: BaseException) -> Cancellation | None:
+    token = token_of(error)
+    return None if token is None else token._state.get()
 
 
 @final
@@ -226,9 +237,7 @@ class CancelToken:
             own = own.inherited_from
 
         def caused(each: BaseException) -> bool:
-            record = (
-                each.token._state.get() if isinstance(each, TokenCancelled) else None
-            )
+            record = _record_of(each)
             while record is not None and record is not own:
                 record = record.inherited_from
             return record is not None

@@ -19,7 +19,7 @@ from typing import Any
 
 from trio.lowlevel import in_trio_run, in_trio_task
 
-from ._errors import safe_repr
+from ._errors import safe_getattr, safe_repr
 
 
 def require_trio(what: str, *, task: bool = True) -> None:
@@ -187,8 +187,5 @@ def call_async(
 def name_of(fn: object) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
-    try:
-        name = fn.__qualname__  # type: ignore[attr-defined]
-    except Exception:  # an object's `__getattr__` may raise anything
-        name = None
+    name = safe_getattr(fn, "__qualname__")
     return name if type(name) is str else type(fn).__qualname__

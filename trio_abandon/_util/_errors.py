@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 
 def raise_as_is(exc: BaseException) -> NoReturn:
@@ -21,3 +21,11 @@ def safe_repr(value: object) -> str:
         return repr(value)
     except Exception:
         return object.__repr__(value)
+
+
+def safe_getattr(thing: object, name: str) -> Any:
+    """Get an attribute, or None. A ``__getattr__`` may say "no" with any error."""
+    try:
+        return getattr(thing, name, None)
+    except Exception:
+        return None

@@ -12,12 +12,13 @@ from typing import Any
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
+from ..._util._errors import safe_getattr
 from .._streams import _files
 from .._streams._blocking_io import chunk_reader
 from .._streams._files import CHUNK_SIZE, poll
 from .._streams._read_buffer import MAX_LINE, ReadBuffer
 from .._streams._serial_worker import SerialWorker
-from .._streams._wrapping import built_in_owner, optional
+from .._streams._wrapping import built_in_owner
 from ._fair_lock import FairLock
 from ._line_format import LineFormat, newline_of
 from ._text_files import own_buffer
@@ -43,7 +44,7 @@ def readable_underneath(file: object) -> io.TextIOWrapper | None:
     we read through its own methods.
     """
     text: io.TextIOWrapper | None = built_in_owner(file, "readline", io.TextIOWrapper)
-    buffer = optional(text, "buffer")
+    buffer = safe_getattr(text, "buffer")
     if (
         built_in_owner(buffer, "read", io.BufferedReader) is None
         or built_in_owner(buffer, "read1", io.BufferedReader) is None
@@ -68,7 +69,7 @@ class Source(ReadBuffer):
         self.wants_text = False
         self._file = file
         self._raw = file.buffer.raw if read_raw else None
-        used = self._raw if read_raw else optional(file, "buffer")
+        used = self._raw if read_raw else safe_getattr(file, "buffer")
         self._worker = SerialWorker(NAME, used, capped=False)
         self._format = LineFormat(*_AS_BYTES, "\n")
         self._fetches_line = False  # the latest read is a stand-in's `readline`

@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 from typing import Any
 
-from .._streams._wrapping import bypasses, optional
+from ..._util._errors import safe_getattr
+from .._streams._wrapping import bypasses
 
 
 def own_buffer(file: object, method: str) -> Any:
@@ -16,6 +17,6 @@ def own_buffer(file: object, method: str) -> Any:
     """
     if bypasses(file, "buffer", method):
         return None
-    buffer = optional(file, "buffer")
-    usable = optional(buffer, "write" if method == "write" else "read") is not None
+    buffer = safe_getattr(file, "buffer")
+    usable = safe_getattr(buffer, "write" if method == "write" else "read") is not None
     return buffer if usable and not isinstance(buffer, io.TextIOBase) else None

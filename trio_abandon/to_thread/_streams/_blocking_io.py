@@ -12,8 +12,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ..._util._errors import safe_getattr
 from ._files import CHUNK_SIZE, poll
-from ._wrapping import built_in_owner, bypasses, optional, owner_of
+from ._wrapping import built_in_owner, bypasses, owner_of
 
 #: Seconds between reads of a silent serial port, whose own timeout may be 0.
 _SERIAL_PAUSE = 0.005
@@ -27,7 +28,7 @@ def chunk_reader(file: Any) -> Callable[[int], bytes | None]:
 
     It gives ``b""`` only at the end of the file, and None for "ask again".
     """
-    serial = optional(sys.modules.get("serial"), "SerialBase")  # pyserial
+    serial = safe_getattr(sys.modules.get("serial"), "SerialBase")  # pyserial
     if isinstance(serial, type) and isinstance(owner_of(file.read), serial):
         return functools.partial(_read_serial_port, file)
     read1 = _safe_read1(file)
@@ -38,7 +39,7 @@ def _safe_read1(file: Any) -> Any:
     """A buffered ``read`` waits for the full size, where ``read1`` does not."""
     if bypasses(file, "read1", "read"):
         return None
-    read1 = optional(file, "read1")
+    read1 = safe_getattr(file, "read1")
     owner = owner_of(file.read)
     if owner_of(read1) is not owner:
         return None
@@ -147,5 +148,5 @@ def _write_some(file: Any, data: bytes) -> int:
 
 
 def flush_if_possible(file: object) -> None:
-    if (flush := optional(file, "flush")) is not None:
+    if (flush := safe_getattr(file, "flush")) is not None:
         flush()

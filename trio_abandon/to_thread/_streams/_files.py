@@ -9,8 +9,7 @@ import sys
 from typing import Any
 
 from ..._util._checks import check_hook
-from ..._util._errors import safe_repr
-from ._wrapping import optional
+from ..._util._errors import safe_getattr, safe_repr
 
 CHUNK_SIZE = 65536
 
@@ -29,7 +28,9 @@ _BUILT_IN = (io.FileIO, io.BufferedReader, io.BufferedWriter)
 def check_binary_file(file: Any, method: str, advice_for_text: str) -> None:
     """Accept an open binary file that has `method`, which is "read" or "write"."""
     # A temporary file's wrapper is no `TextIOBase`, but it has an encoding.
-    if isinstance(file, io.TextIOBase) or isinstance(optional(file, "encoding"), str):
+    if isinstance(file, io.TextIOBase) or isinstance(
+        safe_getattr(file, "encoding"), str
+    ):
         raise TypeError(
             f"file must be binary, not the text file {safe_repr(file)}:"
             f" {advice_for_text}"
@@ -42,7 +43,7 @@ def check_binary_file(file: Any, method: str, advice_for_text: str) -> None:
 
 
 def check_method(file: object, method: str) -> None:
-    if (bound := optional(file, method)) is None:
+    if (bound := safe_getattr(file, method)) is None:
         raise TypeError(
             f"file must have a {method}() method, and {safe_repr(file)} has none"
         )
@@ -53,9 +54,9 @@ def describe(file: object) -> str:
     """Name `file` without running its code, which may need a stuck worker's lock."""
     kind = type(file).__name__
     if isinstance(file, _BUILT_IN):
-        name = optional(file, "name")
+        name = safe_getattr(file, "name")
         return kind if name is None else f"{kind} {name}"
-    name = optional(file, "__qualname__")  # a generator has its function's
+    name = safe_getattr(file, "__qualname__")  # a generator has its function's
     return name if type(name) is str else kind
 
 

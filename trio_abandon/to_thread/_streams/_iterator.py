@@ -8,11 +8,10 @@ from typing import Generic, TypeVar, cast, final
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..._util._errors import safe_repr
+from ..._util._errors import safe_getattr, safe_repr
 from ._files import describe
 from ._serial_worker import SerialWorker
 from ._usage_guard import UsageGuard
-from ._wrapping import optional
 
 T = TypeVar("T")
 
@@ -50,7 +49,7 @@ class _Source(Generic[T]):
 
 
 def _close(thing: object) -> None:
-    close = optional(thing, "close")
+    close = safe_getattr(thing, "close")
     if callable(close):
         close()
 

@@ -9,12 +9,12 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..._util._checks import check_count
+from ..._util._errors import safe_getattr
 from ._blocking_io import chunk_reader
 from ._files import CHUNK_SIZE, check_binary_file, describe
 from ._read_buffer import MAX_LINE, ReadBuffer
 from ._serial_worker import SerialWorker
 from ._usage_guard import UsageGuard
-from ._wrapping import optional
 
 
 class Readable(Protocol):
@@ -137,7 +137,7 @@ def wrap_reader(
     worker = SerialWorker(
         f"wrap_reader({describe(file)})",
         file,
-        close=optional(file, "close"),
+        close=safe_getattr(file, "close"),
         on_abandon=on_abandon,
         interrupt_sockets=interrupt_sockets,
     )

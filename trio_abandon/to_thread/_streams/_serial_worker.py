@@ -13,7 +13,7 @@ import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, current_task
 
 from ..._cancel._latch import Latch, TrioListener
-from ..._cancel._token import CancelToken, TokenCancelled
+from ..._cancel._token import CancelToken, TokenCancelled, token_of
 from ..._util._checks import call_sync, require_trio
 from ..._util._errors import safe_repr
 from ..._util._fork import reset_in_child
@@ -122,7 +122,7 @@ class SerialWorker:
         try:
             self.value = self._context.run(call_sync, self.name, fn, *args)
         except BaseException as exc:
-            if not (isinstance(exc, TokenCancelled) and exc.token is self._token):
+            if token_of(exc) is not self._token:
                 self._fail(exc)
         files_in_use.pop(thread, None)
 

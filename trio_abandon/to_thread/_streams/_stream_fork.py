@@ -13,7 +13,7 @@ import sys
 import threading
 from typing import Any
 
-from ._wrapping import optional
+from ..._util._errors import safe_getattr
 
 #: By thread id, the file that each worker is in right now, and whether it writes.
 files_in_use: dict[int, tuple[object, bool]] = {}
@@ -48,8 +48,8 @@ def _buffers_under(file: object, writes: bool) -> list[Any]:
 
 def _system_buffer(file: object) -> Any:
     """The buffer that `file` is or has, if that is right over an open descriptor."""
-    buffer = file if isinstance(file, _BUFFERED) else optional(file, "buffer")
-    raw = optional(buffer, "raw")
+    buffer = file if isinstance(file, _BUFFERED) else safe_getattr(file, "buffer")
+    raw = safe_getattr(buffer, "raw")
     if issubclass(type(buffer), _BUFFERED) and isinstance(raw, _RAW) and not raw.closed:
         return buffer
     return None

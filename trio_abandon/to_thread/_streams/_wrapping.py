@@ -11,25 +11,19 @@ import math
 from types import BuiltinMethodType
 from typing import Any
 
-
-def optional(thing: object, name: str) -> Any:
-    """Get an attribute, or None. A ``__getattr__`` may say "no" with any error."""
-    try:
-        return getattr(thing, name, None)
-    except Exception:
-        return None
+from ..._util._errors import safe_getattr
 
 
 def owner_of(method: object) -> Any:
     """The object that a method is bound to, which for a wrapper is the inner file."""
-    return optional(method, "__self__")
+    return safe_getattr(method, "__self__")
 
 
 def built_in_owner(file: object, name: str, kind: type) -> Any:
     """If `file`'s method `name` is `kind`'s own, the instance of `kind` it acts on."""
     if type(file) is kind and name not in file.__dict__:  # a plain file, at each write
         return file
-    method = optional(file, name)
+    method = safe_getattr(file, name)
     if not issubclass(type(method), BuiltinMethodType):
         return None
     owner = method.__self__
@@ -44,7 +38,7 @@ def bypasses(file: object, shortcut: str, main: str) -> bool:
     if main_depth != math.inf or shortcut_depth != math.inf:
         return main_depth < shortcut_depth
     # Both are forwarded, so the file that they come from decides.
-    inner = owner_of(optional(file, main))
+    inner = owner_of(safe_getattr(file, main))
     return inner is None or inner is file or bypasses(inner, shortcut, main)
 
 

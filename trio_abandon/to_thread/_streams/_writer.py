@@ -8,11 +8,11 @@ from typing import Protocol
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from ..._util._errors import safe_getattr
 from ._blocking_io import write_all
 from ._files import check_binary_file, describe
 from ._serial_worker import SerialWorker
 from ._usage_guard import UsageGuard
-from ._wrapping import optional
 
 
 class Writable(Protocol):
@@ -111,7 +111,7 @@ def wrap_writer(
         f"wrap_writer({describe(file)})",
         file,
         writes=True,
-        close=optional(file, "close"),
+        close=safe_getattr(file, "close"),
         on_abandon=on_abandon,
         interrupt_sockets=interrupt_sockets,
     )
