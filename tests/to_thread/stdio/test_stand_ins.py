@@ -112,9 +112,18 @@ async def test_a_forwarder_that_changes_nothing_shares_what_was_read(typed):
 
 
 async def test_a_stdin_that_gives_bytes(monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.BytesIO(b"a\n"))
+    monkeypatch.setattr(sys, "stdin", Forwarder(io.BytesIO(b"a\n")))
     with pytest.raises(TypeError, match="gave bytes, not str"):
         await to_thread.input()
+
+
+async def test_a_binary_stdin_is_refused_unread(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.BytesIO(b"a\n"))
+    for read in (to_thread.input, to_thread.stdin().readline):
+        with pytest.raises(TypeError, match="text file, not the binary BytesIO: wrap"):
+            await read()
+    sys.stdin = io.TextIOWrapper(sys.stdin, "utf-8")
+    assert await to_thread.input() == "a"
 
 
 async def test_hostile_files_and_errors(monkeypatch):

@@ -220,7 +220,15 @@ def _watch(raw: io.RawIOBase) -> None:
 
 
 def _read_text_line(file: Any) -> bytes:
+    if isinstance(file, (io.RawIOBase, io.BufferedIOBase)):  # say so before it is read
+        raise TypeError(
+            f"sys.stdin must be a text file, not the binary {type(file).__name__}:"
+            " wrap it in io.TextIOWrapper"
+        )
     line = file.readline()
     if not isinstance(line, str):
-        raise TypeError(f"sys.stdin.readline() gave {type(line).__name__}, not str")
+        raise TypeError(
+            "sys.stdin must be a text file, but its readline() gave"
+            f" {type(line).__name__}, not str"
+        )
     return line.encode(*_AS_BYTES)
