@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from types import FrameType
 from typing import Any
 
 from trio.lowlevel import start_thread_soon
 
+from .._util._ctrl_c import in_signal_handler
 from .._util._fork import reset_in_child
 from .._util._log import log_error
 from ._latch import Latch
@@ -103,22 +101,3 @@ def _helper_ended(_: object) -> None:
 def _forget_parent() -> None:
     _cancels.clear()
     _free_slots[:] = [True] * MAX_HELPERS
-
-
-def in_signal_handler() -> bool:
-    """Look for a handler's mark: it is passed the very frame that it was called on."""
-    if threading.current_thread() is not threading.main_thread():
-        return False
-    frame: FrameType = sys._getframe()
-    while (below := frame.f_back) is not None:
-        code = frame.f_code
-        names = code.co_varnames[: code.co_argcount]
-        values = [frame.f_locals.get(name) for name in names]
-        if code.co_flags & inspect.CO_VARARGS:
-            name = code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
-            if type(varargs := frame.f_locals.get(name)) is tuple:
-                values += varargs
-        if any(value is below for value in values):
-            return True
-        frame = below
-    return False

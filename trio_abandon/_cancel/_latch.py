@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import trio
 from trio.lowlevel import current_trio_token, enable_ki_protection
 
-from .._util._ctrl_c import SIGNAL_CHECK
+from .._util._ctrl_c import longest_lock_wait
 from .._util._fork import process_id
 
 T = TypeVar("T")
@@ -121,8 +121,7 @@ class Latch(Generic[T]):
         gate.acquire()
         try:
             self.add(gate, lambda _: gate.release())
-            on_main = threading.current_thread() is threading.main_thread()
-            step = SIGNAL_CHECK if on_main else threading.TIMEOUT_MAX
+            step = longest_lock_wait()
             end = math.inf if timeout is None else time.monotonic() + timeout
             while (left := end - time.monotonic()) > 0:
                 if gate.acquire(timeout=min(left, step)):
@@ -130,6 +129,10 @@ class Latch(Generic[T]):
         finally:
             self.remove(gate)
         return bool(self._box)
+
+    def wait_until(self, deadline: float) -> bool:
+        """Like `wait_sync`, with a deadline on `time.monotonic`."""
+        return self.wait_sync(max(0, deadline - time.monotonic()))
 
     @enable_ki_protection
     async def wait(self) -> T:

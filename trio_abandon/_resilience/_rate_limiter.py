@@ -222,10 +222,8 @@ class RateLimiter:
     async def _sleep_at_front(self, waiter: _Waiter, give_up: float) -> None:
         """Sleep until `waiter` can pay, or refuse it if that is after `give_up`."""
         now = Moment()
-        self._bucket = (
-            self._level(now),
-            now,
-        )  # from here on, count by this run's clock
+        # From here on, count by this run's clock.
+        self._bucket = (self._level(now), now)
         while True:
             with self._lock:
                 wake = waiter.wake = Latch()

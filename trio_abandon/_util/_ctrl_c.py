@@ -1,4 +1,4 @@
-"""Keeping Ctrl-C out of our bookkeeping, and letting it into the user's code.
+"""Ctrl-C and other signals: kept out of our own code, and let into the user's.
 
 Inside a Trio run, our entry points carry ``@enable_ki_protection``. That would cover
 the user's code under them too, which could then not be interrupted: call such code
@@ -8,7 +8,9 @@ through the two functions here. Where no run is active, `HoldCtrlC` protects.
 from __future__ import annotations
 
 import dis
+import inspect
 import signal
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from types import CodeType, FrameType
@@ -24,7 +26,13 @@ Ts = TypeVarTuple("Ts")
 #: The main thread's lock waits end this often, in seconds. Until one ends, Python runs
 #: no handler for a signal that came just before it or landed on another thread, and on
 #: Windows before Python 3.14 none for any signal.
-SIGNAL_CHECK = 0.1
+_SIGNAL_CHECK = 0.1
+
+
+def longest_lock_wait() -> float:
+    """The most seconds that this thread may block on a lock in one go."""
+    on_main = threading.current_thread() is threading.main_thread()
+    return _SIGNAL_CHECK if on_main else threading.TIMEOUT_MAX
 
 
 @disable_ki_protection
@@ -96,3 +104,22 @@ def _stop_holding() -> None:
     """Another thread forked during the block, which the child will never leave."""
     if isinstance(signal.getsignal(signal.SIGINT), HoldCtrlC):
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def in_signal_handler() -> bool:
+    """Look for a handler's mark: it is passed the very frame that it was called on."""
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    frame: FrameType = sys._getframe()
+    while (below := frame.f_back) is not None:
+        code = frame.f_code
+        names = code.co_varnames[: code.co_argcount]
+        values = [frame.f_locals.get(name) for name in names]
+        if code.co_flags & inspect.CO_VARARGS:
+            name = code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
+            if type(varargs := frame.f_locals.get(name)) is tuple:
+                values += varargs
+        if any(value is below for value in values):
+            return True
+        frame = below
+    return False

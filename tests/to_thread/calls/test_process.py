@@ -198,7 +198,7 @@ def test_a_fork_waits_for_whoever_is_changing_the_books():
     warnings.simplefilter("ignore", DeprecationWarning)
 
     def hold():
-        with to_thread._calls._registry.lock:
+        with to_thread._calls._slots.lock:
             entered.set()
             time.sleep(0.2)
 

@@ -29,10 +29,10 @@ import outcome
 from trio.lowlevel import start_thread_soon
 
 from ..._cancel._cancellation import Cancellation
-from ..._cancel._futures import in_signal_handler
 from ..._cancel._latch import Latch
 from ..._cancel._token import CancelToken
 from ..._util._checks import call_sync
+from ..._util._ctrl_c import in_signal_handler
 from ..._util._exit import wait_after_run, wait_at_exit
 from ..._util._fork import reset_in_child
 from .._sockets._watch import SocketWatch
@@ -409,12 +409,12 @@ class Call:
         follows = self.follows
         if follows and follows.cancelled and self._state in (_RUNNING, _FINISHED):
             # A signal handler has left the abandoning to another thread.
-            self.token.wait_cancelled_sync(max(0, deadline - time.monotonic()))
+            self.token._state.wait_until(deadline)
         with lock:
             owes_discard = self.abandoned and self._hooks.discard is not None
             latches = [self.done] if owes_discard else self._first_rounds()
         for latch in latches:
-            latch.wait_sync(max(0, deadline - time.monotonic()))
+            latch.wait_until(deadline)
 
     def forget(self) -> None:
         """In a forked child: the worker, the hooks and the sockets are the parent's."""
@@ -442,7 +442,7 @@ def _wait_for_cleanups(deadline: float) -> None:
     with lock:  # these include the blocks of idle streams, which have no call
         blocks = [each for token in list(open_blocks) for each in due_blocks(token)]
     for block in blocks:
-        block.tried.wait_sync(max(0, deadline - time.monotonic()))
+        block.tried.wait_until(deadline)
 
 
 def _forget_parent() -> None:

@@ -95,7 +95,7 @@ class Cleanup:
         if self._sockets is not None and self._blocks:
             deadline = time.monotonic() + delay
             for block in self._blocks:
-                block.wait_for_effect(max(0, deadline - time.monotonic()))
+                block.wait_for_effect(deadline)
             self._sockets.interrupt()
 
     def worker_ended(

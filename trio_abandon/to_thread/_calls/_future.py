@@ -13,7 +13,7 @@ from trio.lowlevel import enable_ki_protection
 
 from ..._cancel._cancellation import describe_origin
 from ..._cancel._token import TokenCancelled
-from ..._util._ctrl_c import SIGNAL_CHECK, HoldCtrlC
+from ..._util._ctrl_c import HoldCtrlC, longest_lock_wait
 from ..._util._fork import reset_in_child
 from ._call import Call, current_holder
 from ._slots import begin_wait, end_wait
@@ -133,15 +133,14 @@ class CallFuture(Future[T]):
                 end_wait(worker, key)
         if self._call.abandoned:
             deadline = min(deadline, self._wait_ends)
-            self._call.done.wait_sync(max(0, deadline - time.monotonic()))
+            self._call.done.wait_until(deadline)
         token, reason = self._token, self._call.reason
         if token is None or (reason is not None and reason is not token.reason):
             token = self._call.token
         raise CancelledError from TokenCancelled(token)
 
     def _wait_until(self, deadline: float) -> BaseException | None:
-        on_main = threading.current_thread() is threading.main_thread()
-        step = SIGNAL_CHECK if on_main else threading.TIMEOUT_MAX
+        step = longest_lock_wait()
         while (left := deadline - time.monotonic()) > step:
             try:
                 return super().exception(step)

@@ -41,9 +41,10 @@ class Interrupt:
             if every is None or self._stopped.wait_sync(every):
                 return
 
-    def wait_for_effect(self, timeout: float) -> None:
+    def wait_for_effect(self, deadline: float) -> None:
         """One that repeats may lose any round, so only its end shows that it worked."""
-        (self.tried if self._repeat_every is None else self._stopped).wait_sync(timeout)
+        effect = self.tried if self._repeat_every is None else self._stopped
+        effect.wait_until(deadline)
 
     def wait_if_not_begun(self) -> None:
         """Wait for the first round, unless it has begun: this may be inside it."""

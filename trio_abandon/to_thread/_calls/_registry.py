@@ -10,8 +10,7 @@ import trio
 from ..._util._checks import require_trio
 from ._call import Call
 from ._call import calls as calls
-from ._slots import Slots, process_totals
-from ._slots import lock as lock
+from ._slots import Slots, lock, process_totals
 from ._snapshots import AbandonedCall, CallStatistics
 
 

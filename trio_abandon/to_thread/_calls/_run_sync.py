@@ -74,7 +74,7 @@ async def run_sync(
     """
     name = check_and_name(sync_fn, thread_name)
     hooks = make_hooks(on_abandon, repeat_every, discard, interrupt_sockets)
-    if wait_on_abandon != 0:  # checking the default too would add 1% to every call
+    if wait_on_abandon != 0:  # which lets `False` pass too, though it is no number
         check_number("wait_on_abandon", wait_on_abandon)
     if limiter is None:
         limiter = current_default_limiter()

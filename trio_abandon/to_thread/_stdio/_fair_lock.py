@@ -11,7 +11,7 @@ from collections import OrderedDict
 from trio.lowlevel import checkpoint_if_cancelled
 
 from ..._cancel._latch import Latch
-from .._calls._registry import lock
+from .._calls._slots import lock
 
 
 class FairLock:

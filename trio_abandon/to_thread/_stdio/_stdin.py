@@ -11,7 +11,7 @@ from trio.lowlevel import enable_ki_protection
 from ..._util._checks import require_trio
 from ..._util._ctrl_c import call_interruptibly
 from ..._util._fork import reset_in_child
-from .._calls._registry import lock
+from .._calls._slots import lock
 from .._streams._reader import Reader
 from .._streams._serial_worker import SerialWorker, broken_by
 from .._streams._usage_guard import UsageGuard, unless_closed

@@ -19,7 +19,7 @@ from trio.lowlevel import Abort, RaiseCancelT, enable_ki_protection
 from ..._cancel._latch import TrioListener
 from ..._util._checks import require_trio
 from ..._util._fork import reset_in_child
-from .._calls._registry import lock
+from .._calls._slots import lock
 from .._streams import _files
 from .._streams._blocking_io import flush_if_possible, write_all
 from .._streams._files import check_method, describe, poll

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import os
 import threading
 from collections.abc import Callable
 
@@ -11,6 +10,7 @@ from trio.lowlevel import start_thread_soon
 
 from ..._cancel._latch import Latch
 from ..._util._checks import call_hook, check_hook
+from ..._util._fork import process_id
 from .._calls._hooks import run_hook
 
 
@@ -27,11 +27,11 @@ class AbandonHook:
         self.owed = False
         self._on_abandon: Callable[[], object] | None = on_abandon
         self._lock = threading.Lock()
-        self._pid = os.getpid()
+        self._pid = process_id()
 
     def owe(self) -> None:
         # In a forked child it would kill a process or a connection of the parent's.
-        self.owed = self._pid == os.getpid()
+        self.owed = self._pid == process_id()
 
     def run(self) -> None:
         """Run it if it is owed, or wait for the thread that is running it."""

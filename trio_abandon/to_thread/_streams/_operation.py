@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
 
 from trio.lowlevel import current_task
@@ -124,8 +123,7 @@ class Operation(Call):
 
     def wait_for_cleanup(self, deadline: float) -> None:
         super().wait_for_cleanup(deadline)
-        left = max(0, deadline - time.monotonic())
-        is_stuck = self._drains and not self.ready.wait_sync(left)
+        is_stuck = self._drains and not self.ready.wait_until(deadline)
         if not is_ending():
             return
         if is_stuck:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import logging
 import threading
@@ -18,7 +17,7 @@ from ..._util._checks import call_sync, require_trio
 from ..._util._errors import safe_repr
 from ..._util._fork import reset_in_child
 from ..._util._log import log_error
-from .._calls._hooks import NO_HOOKS, Hooks, forget_event_loop
+from .._calls._hooks import NO_HOOKS, Hooks, context_for_thread
 from .._calls._reports import log_interrupted
 from ._abandon_hook import AbandonHook
 from ._operation import Operation
@@ -78,8 +77,7 @@ class SerialWorker:
         self._has_ended = has_ended
         self._token = CancelToken()
         # One context throughout, since a generator can bind a variable across yields.
-        self._context = contextvars.copy_context()
-        self._context.run(forget_event_loop)
+        self._context = context_for_thread()
         self._hook = None if on_abandon is None else AbandonHook(on_abandon)
         self._hooks = NO_HOOKS
         if self._hook is not None or interrupt_sockets:
