@@ -1,23 +1,12 @@
 """The state machine of one abandonable call, for `run_sync`, `submit` and streams.
 
-::
-
-  enter()         admit()           work()         worker ends         take()
-  ------> WAITING ------> ADMITTED -------> RUNNING ---------> FINISHED -----> CLOSED
-             |               |               |   ^                |              ^
-             +-------+-------+     abandon() |   | resume()       | abandon()    |
-                     | abandon(),            v   |                v              |
-                     v withdraw()          ABANDONED ---------> CLEANING --------+
-                   CLOSED                           worker ends          hooks end
-
-The caller and the worker race at every arrow, so each move is one step under `lock`.
-Whoever loses a race learns it there, and a result gets one owner.
+`_states.py` draws it. The caller and the worker race at every move, so each is one step
+under `lock`. Whoever loses a race learns it there, and a result gets one owner.
 """
 
 from __future__ import annotations
 
 import contextvars
-import enum
 import logging
 import threading
 import time
@@ -33,27 +22,16 @@ from ..._cancel._latch import Latch
 from ..._cancel._token import CancelToken
 from ..._util._checks import call_sync
 from ..._util._ctrl_c import in_signal_handler
-from ..._util._exit import wait_after_run, wait_at_exit
-from ..._util._fork import reset_in_child
+from ..._util._exit import wait_after_run
 from .._sockets._watch import SocketWatch
 from ._cleanup import Cleanup
 from ._hooks import NO_HOOKS, Hooks
 from ._interrupt import due_blocks, open_blocks
+from ._open_calls import OpenCalls
 from ._reports import abandonments, log_abandoned, may_be_lost_connection
-from ._slots import OnTurn, Slots, forget_parent, lock, process_totals
+from ._slots import OnTurn, Slots, lock, process_totals
+from ._states import ABANDONED, ADMITTED, CLEANING, CLOSED, FINISHED, RUNNING, WAITING
 
-
-class _State(enum.Enum):
-    WAITING = enum.auto()
-    ADMITTED = enum.auto()
-    RUNNING = enum.auto()
-    FINISHED = enum.auto()
-    ABANDONED = enum.auto()
-    CLEANING = enum.auto()
-    CLOSED = enum.auto()
-
-
-_WAITING, _ADMITTED, _RUNNING, _FINISHED, _ABANDONED, _CLEANING, _CLOSED = _State
 _NO_RESULT = (None, None)
 
 
@@ -66,9 +44,7 @@ class _Current(threading.local):
 
 current = _Current()
 
-#: The calls that are not closed, oldest first. A worker removes its own, so this stays
-#: right when the Trio run that made the call is long gone.
-calls: dict[Call, None] = {}
+open_calls: OpenCalls[Call] = OpenCalls()
 
 
 class Call:
@@ -103,7 +79,7 @@ class Call:
         self._job: tuple[Callable[..., object], tuple[object, ...]] | None
         self._job = (sync_fn, args)
         self._hooks = hooks
-        self._state = _WAITING
+        self._state = WAITING
         self._result: tuple[Any, BaseException | None] = _NO_RESULT
         self._worker: int | None = None
         self._token: CancelToken | None = None
@@ -120,7 +96,7 @@ class Call:
         with lock:
             if self._done is None:
                 self._done = Latch()
-                if self._state is _CLOSED:
+                if self._state is CLOSED:
                     self._done.set(True)
             return self._done
 
@@ -145,17 +121,16 @@ class Call:
         calls `admit`. Raises `TooManyAbandoned`.
         """
         if not process_totals.started:
-            wait_at_exit(_wait_for_cleanups)
-            reset_in_child(_forget_parent, lock)
+            open_calls.watch_exit_and_fork()
         with lock:
             if self.slots is not None and self.slots.request(self, on_turn):
-                self._state = _ADMITTED
-            calls[self] = None
-            return self._state is _ADMITTED
+                self._state = ADMITTED
+            open_calls.calls[self] = None
+            return self._state is ADMITTED
 
     def admit(self) -> None:
         """Give a waiting call its slot. Hold `lock`."""
-        self._state = _ADMITTED
+        self._state = ADMITTED
 
     def start(self, then: Callable[[], object], *, for_user: bool) -> None:
         """Run `work` on a cached thread, with no Trio involved, and `then` after it.
@@ -175,23 +150,23 @@ class Call:
     def take(self) -> tuple[Any, BaseException | None] | None:
         """Claim the value and the error, or get None if `abandon` came first."""
         with lock:
-            if self._state is not _FINISHED:
+            if self._state is not FINISHED:
                 return None
             self._close()
         result = self._result
-        self._let_go()
+        self._drop_references()
         return result
 
     def withdraw(self, reason: object = None) -> bool:
         """Close a call that has not started. It is left to the caller to `serve`."""
         with lock:
-            if self._state not in (_WAITING, _ADMITTED):
+            if self._state not in (WAITING, ADMITTED):
                 return False
             self.reason = reason
             self._close()
             self._leave_limiter()
         self._then = None
-        self._let_go()
+        self._drop_references()
         return True
 
     def abandon(self, reason: object, origin: str) -> bool:
@@ -201,13 +176,13 @@ class Call:
         context = contextvars.copy_context() if saved is None else saved
         with lock:
             state, cleanup = self._state, None
-            if state in (_ABANDONED, _CLEANING, _CLOSED):
+            if state in (ABANDONED, CLEANING, CLOSED):
                 return False
             # A worker that sees the new state must find the reason in its token too.
             token._state.claim(record)
             self.reason = reason
             self._leave_limiter()
-            if state in (_WAITING, _ADMITTED):
+            if state in (WAITING, ADMITTED):
                 self._close()
             else:
                 cleanup = self._begin_cleanup(context)
@@ -217,8 +192,8 @@ class Call:
         finally:
             if cleanup is None:
                 self._then = None
-                self._let_go()
-            elif state is _RUNNING:
+                self._drop_references()
+            elif state is RUNNING:
                 cleanup.interrupt()
             else:
                 cleanup.dispose_soon(self._result)
@@ -239,10 +214,10 @@ class Call:
         self._cleanup = cleanup = Cleanup(
             self.name, self._hooks, self.token, context, self._cleanup_ended
         )
-        if self._state is _RUNNING:
+        if self._state is RUNNING:
             blocks = open_blocks.get(self.worker_token(), ())
             cleanup.plan_interrupt(self._sockets, blocks)
-        self._state = _ABANDONED if self._state is _RUNNING else _CLEANING
+        self._state = ABANDONED if self._state is RUNNING else CLEANING
         self.task = None
         process_totals.abandoned += 1
         if self.slots is not None:
@@ -251,14 +226,15 @@ class Call:
         return cleanup
 
     def _report(self, log: Callable[[], None]) -> None:
+        """Log the abandonment. A stream's write overrides this to log it later."""
         log()
 
     def resume(self) -> None:
         """Undo `abandon`, if the worker still runs and there were no hooks to fire."""
         with lock:
-            if self._state is not _ABANDONED or self._hooks is not NO_HOOKS:
+            if self._state is not ABANDONED or self._hooks is not NO_HOOKS:
                 return
-            self._state, self.reason, self._cleanup = _RUNNING, None, None
+            self._state, self.reason, self._cleanup = RUNNING, None, None
             if self.slots is not None:
                 self.slots.abandoned.discard(self)
                 self.slots.holders.add(self)
@@ -272,11 +248,11 @@ class Call:
         """Run the function, unless the call was closed first."""
         slots = self.slots
         with lock:
-            if self._state is not _ADMITTED:
+            if self._state is not ADMITTED:
                 return
             assert self._job is not None
             (sync_fn, args), self._job = self._job, None
-            self._state = _RUNNING
+            self._state = RUNNING
             self._worker = threading.get_ident()
             process_totals.started += 1
             if slots is not None:
@@ -294,12 +270,12 @@ class Call:
             self._sockets.end()
         with lock:
             cleanup = None
-            if self._state is _RUNNING:
-                self._state, self._worker = _FINISHED, None
+            if self._state is RUNNING:
+                self._state, self._worker = FINISHED, None
                 if slots is not None and not keep_slot:
                     slots.release(self)
-            elif self._state is _ABANDONED:  # not so in a child that the worker forked
-                self._state, cleanup = _CLEANING, self._cleanup
+            elif self._state is ABANDONED:  # not so in a child that the worker forked
+                self._state, cleanup = CLEANING, self._cleanup
         if cleanup is not None:
             try:
                 cleanup.worker_ended(self._result, self.caused)
@@ -332,12 +308,12 @@ class Call:
         with lock:
             self._close()
             self._leave_limiter()
-        self._let_go()
+        self._drop_references()
 
     def _close(self) -> None:
-        self._state = _CLOSED
+        self._state = CLOSED
         self.task = None
-        calls.pop(self, None)
+        open_calls.calls.pop(self, None)
 
     def _leave_limiter(self) -> None:
         if self.slots is not None:
@@ -345,7 +321,7 @@ class Call:
             self.slots.abandoned.discard(self)
             self.slots.release(self)
 
-    def _let_go(self) -> None:
+    def _drop_references(self) -> None:
         """Follows `_close`, without the lock: these may have finalizers."""
         self._job = self.context = self._cleanup = self._interrupt_error = None
         self._hooks, self._result = NO_HOOKS, _NO_RESULT
@@ -369,18 +345,18 @@ class Call:
 
     @property
     def abandoned(self) -> bool:
-        return self._state in (_ABANDONED, _CLEANING)
+        return self._state in (ABANDONED, CLEANING)
 
     def status(self) -> str:
-        if self._state is _WAITING:
+        if self._state is WAITING:
             return "waiting"
-        if self._state in (_ADMITTED, _RUNNING):
+        if self._state in (ADMITTED, RUNNING):
             return "running"
         return "abandoned" if self.abandoned else "finished"
 
     def is_starting(self) -> bool:
         """Whether it has a slot, and its worker has yet to begin."""
-        return self._state is _ADMITTED
+        return self._state is ADMITTED
 
     def age(self) -> float:
         return time.monotonic() - self.created
@@ -407,7 +383,7 @@ class Call:
     def wait_for_cleanup(self, deadline: float) -> None:
         """Wait for a `discard` that is owed, or else for one round of each hook."""
         follows = self.follows
-        if follows and follows.cancelled and self._state in (_RUNNING, _FINISHED):
+        if follows and follows.cancelled and self._state in (RUNNING, FINISHED):
             # A signal handler has left the abandoning to another thread.
             self.token._state.wait_until(deadline)
         with lock:
@@ -431,22 +407,3 @@ class Call:
 def current_holder() -> Call | None:
     """The call whose slot this thread would waste by waiting."""
     return current.call or current.finishing
-
-
-def _wait_for_cleanups(deadline: float) -> None:
-    """Workers are daemon threads, which would die with their cleanup half done."""
-    with lock:
-        left = list(calls)
-    for call in left:
-        call.wait_for_cleanup(deadline)
-    with lock:  # these include the blocks of idle streams, which have no call
-        blocks = [each for token in list(open_blocks) for each in due_blocks(token)]
-    for block in blocks:
-        block.tried.wait_until(deadline)
-
-
-def _forget_parent() -> None:
-    for call in list(calls):
-        call.forget()
-    open_blocks.clear()
-    forget_parent()

@@ -8,10 +8,12 @@ import traceback
 import trio
 
 from ..._util._checks import require_trio
-from ._call import Call
-from ._call import calls as calls
+from ._call import Call, open_calls
 from ._slots import Slots, lock, process_totals
 from ._snapshots import AbandonedCall, CallStatistics
+
+#: Empty when no call is open, which is cheaper to ask than `snapshot`.
+calls = open_calls.calls
 
 
 def snapshot(slots: Slots | None = None) -> list[Call]:
