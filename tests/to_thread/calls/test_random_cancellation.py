@@ -24,7 +24,7 @@ def frequent_switches():
     sys.setswitchinterval(earlier)
 
 
-class Books:
+class Outcomes:
     def __init__(self, caplog):
         self.made, self.returned, self.discarded, self.hooked = [], [], [], []
         self.caplog = caplog
@@ -63,7 +63,7 @@ class Books:
 
 @pytest.mark.slow
 async def test_10000_cancellations_of_run_sync(caplog):
-    books, rng, numbers = Books(caplog), random.Random(0), iter(range(10**6))
+    outcomes, rng, numbers = Outcomes(caplog), random.Random(0), iter(range(10**6))
     cancelled, run = 0, trio.lowlevel.current_trio_token()
 
     async def cancel(scope, ticks):
@@ -83,28 +83,32 @@ async def test_10000_cancellations_of_run_sync(caplog):
             with scope:
                 try:
                     value = await to_thread.run_sync(
-                        books.work, *args, **books.options(n)
+                        outcomes.work, *args, **outcomes.options(n)
                     )
                 except LookupError as exc:
                     value = exc.args[0]
-                books.returned.append(value)
+                outcomes.returned.append(value)
             cancelled += scope.cancelled_caught
 
     async with trio.open_nursery() as nursery:
         for _ in range(5):
             nursery.start_soon(caller)
-    books.check(next(numbers))
+    outcomes.check(next(numbers))
 
 
 def test_futures_cancelled_two_ways_at_once(caplog):
-    books, rng = Books(caplog), random.Random(0)
+    outcomes, rng = Outcomes(caplog), random.Random(0)
     with cf.ThreadPoolExecutor(1) as rival:
         for batch in range(0, 3000, 6):
             calls = []
             for n in range(batch, batch + 6):
                 token = CancelToken()
                 future = to_thread.submit(
-                    books.work, n, rng.randrange(3), token=token, **books.options(n)
+                    outcomes.work,
+                    n,
+                    rng.randrange(3),
+                    token=token,
+                    **outcomes.options(n),
                 )
                 calls.append((future, token))
             rng.shuffle(calls)
@@ -114,10 +118,10 @@ def test_futures_cancelled_two_ways_at_once(caplog):
                 won = future.cancel()
                 assert cf.wait([future], PATIENCE).done
                 try:
-                    books.returned.append(future.result())
+                    outcomes.returned.append(future.result())
                 except LookupError as exc:
-                    books.returned.append(exc.args[0])
+                    outcomes.returned.append(exc.args[0])
                 except cf.CancelledError as exc:
                     assert exc.__cause__.reason in ("esc", "future cancelled")
                 assert won == future.cancelled()
-    books.check(3000)
+    outcomes.check(3000)

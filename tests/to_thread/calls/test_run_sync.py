@@ -239,7 +239,7 @@ async def test_a_blocking_hook_holds_neither_the_caller_nor_discard():
     await until(hook.entered.is_set)
     gate.open()
     await until(lambda: got)
-    # The call stays on the books, and shows where its hook is.
+    # The call is still listed, and shows where its hook is.
     await until(
         lambda: "_interrupt" in [f.name for f in to_thread.abandoned_calls()[0].stack]
     )

@@ -1,4 +1,4 @@
-"""What the three wrappers share: the books, closing, hooks and Ctrl-C."""
+"""What the three wrappers share: statistics, closing, hooks and Ctrl-C."""
 
 import asyncio
 import gc

@@ -31,7 +31,7 @@ class TooManyAbandoned(RuntimeError):
 OnTurn: TypeAlias = Callable[[TooManyAbandoned | None], object]
 
 
-class Entrant(Protocol):
+class LimitedCall(Protocol):
     """A call, as far as its limiter knows it."""
 
     name: str
@@ -54,7 +54,7 @@ class Totals:
 process_totals = Totals()
 
 #: For each worker that is waiting, the calls that it waits for, by the wait's key.
-_awaited: dict[Entrant, OrderedDict[object, Entrant]] = {}
+_awaited: dict[LimitedCall, OrderedDict[object, LimitedCall]] = {}
 
 _every_limiter: weakref.WeakSet[Slots] = weakref.WeakSet()
 
@@ -65,19 +65,19 @@ class Slots:
     def __init__(self, max_running: float, max_abandoned: float) -> None:
         self.max_running = max_running
         self.max_abandoned = max_abandoned
-        self.holders: set[Entrant] = set()
-        self.queue: OrderedDict[Entrant, OnTurn] = OrderedDict()
-        self.abandoned: set[Entrant] = set()
+        self.holders: set[LimitedCall] = set()
+        self.queue: OrderedDict[LimitedCall, OnTurn] = OrderedDict()
+        self.abandoned: set[LimitedCall] = set()
         self.totals = Totals()
         # A lender and its borrower are both holders, of one slot.
-        self._borrower_of: dict[Entrant, Entrant] = {}
-        self._lender_of: dict[Entrant, Entrant] = {}
+        self._borrower_of: dict[LimitedCall, LimitedCall] = {}
+        self._lender_of: dict[LimitedCall, LimitedCall] = {}
         _every_limiter.add(self)
 
     def in_use(self) -> int:
         return len(self.holders) - len(self._lender_of)
 
-    def request(self, call: Entrant, on_turn: OnTurn) -> bool:
+    def request(self, call: LimitedCall, on_turn: OnTurn) -> bool:
         """Give `call` a slot and return true, or queue it for `serve`, or refuse it."""
         if len(self.abandoned) >= self.max_abandoned:
             raise self._refuse(self._describe_stuck())
@@ -87,7 +87,7 @@ class Slots:
         self.holders.add(call)
         return True
 
-    def release(self, call: Entrant) -> None:
+    def release(self, call: LimitedCall) -> None:
         """Take back `call`'s slot, if it has one. Follow this with `serve`."""
         self.holders.discard(call)
         if self._lender_of:
@@ -123,7 +123,7 @@ class Slots:
         if interrupt is not None:
             raise interrupt
 
-    def _choose_next(self) -> Entrant | None:
+    def _choose_next(self) -> LimitedCall | None:
         if self.in_use() < self.max_running:
             return next(iter(self.queue))
         for lender in list(_awaited):
@@ -149,7 +149,7 @@ class Slots:
         )
 
 
-def begin_wait(worker: Entrant, key: object, call: Entrant) -> None:
+def begin_wait(worker: LimitedCall, key: object, call: LimitedCall) -> None:
     """Note that `worker`'s thread waits for `call`, and lend a slot if that helps."""
     with lock:
         _awaited.setdefault(worker, OrderedDict())[key] = call
@@ -159,7 +159,7 @@ def begin_wait(worker: Entrant, key: object, call: Entrant) -> None:
             slots.serve()
 
 
-def end_wait(worker: Entrant, key: object) -> None:
+def end_wait(worker: LimitedCall, key: object) -> None:
     with lock:
         if (calls := _awaited.get(worker)) is not None:
             calls.pop(key, None)
@@ -167,7 +167,7 @@ def end_wait(worker: Entrant, key: object) -> None:
                 del _awaited[worker]
 
 
-def _queued_behind(worker: Entrant) -> Iterator[Entrant]:
+def _queued_behind(worker: LimitedCall) -> Iterator[LimitedCall]:
     """The queued calls that `worker` waits for, directly or through other workers."""
     todo, seen = [worker], {worker}
     while todo:

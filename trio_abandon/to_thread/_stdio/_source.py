@@ -56,7 +56,7 @@ def readable_underneath(file: object) -> io.TextIOWrapper | None:
     return None if raw is None or raw.seekable() else text
 
 
-class Source(ReadBuffer):
+class StdinSource(ReadBuffer):
     """Hold `lock` to read.
 
     Neither the end nor an error stays: a terminal can be read again after Ctrl-D.

@@ -15,13 +15,13 @@ from .._calls._slots import lock
 from .._streams._reader import Reader
 from .._streams._serial_worker import SerialWorker, broken_by
 from .._streams._usage_guard import UsageGuard, unless_closed
-from ._source import NAME, Source, readable_underneath
+from ._source import NAME, StdinSource, readable_underneath
 from ._stdout import lock_for, write_and_wait
 
 _reader: Reader | None = None
 
 #: By a file's id, which its source keeps in use, and whether we read underneath it.
-_sources: dict[tuple[int, bool], Source] = {}
+_sources: dict[tuple[int, bool], StdinSource] = {}
 
 
 def _forget_parent() -> None:
@@ -31,7 +31,7 @@ def _forget_parent() -> None:
     _sources.clear()
 
 
-def _current_source() -> Source:
+def _current_source() -> StdinSource:
     file = sys.stdin
     if file is None:
         raise RuntimeError("there is no sys.stdin to read")
@@ -46,7 +46,7 @@ def _current_source() -> Source:
             for other, source in list(_sources.items()):
                 if source.idle():
                     del _sources[other]
-            _sources[key] = Source(file, read_raw=read_raw)
+            _sources[key] = StdinSource(file, read_raw=read_raw)
         return _sources[key]
 
 
@@ -69,7 +69,7 @@ class _Stdin:
     def discard(self) -> None:
         _current_source().discard()
 
-    async def _read(self, read: Callable[[Source], Awaitable[bytes]]) -> bytes:
+    async def _read(self, read: Callable[[StdinSource], Awaitable[bytes]]) -> bytes:
         source = _current_source()
         ticket = await source.lock.acquire()
         try:

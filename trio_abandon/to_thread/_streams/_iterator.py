@@ -18,7 +18,7 @@ T = TypeVar("T")
 _END = object()
 
 
-class _Source(Generic[T]):
+class _BlockingIterator(Generic[T]):
     """The steps that run in the worker. Even ``iter()`` may block."""
 
     def __init__(self, iterable: Iterable[T]) -> None:
@@ -65,7 +65,7 @@ class IteratorChannel(trio.abc.ReceiveChannel[T]):
         on_abandon: Callable[[], object] | None = None,
         interrupt_sockets: bool = False,
     ) -> None:
-        self._source = source = _Source(iterable)
+        self._source = source = _BlockingIterator(iterable)
         self._worker = SerialWorker(
             f"wrap_iterator({describe(iterable)})",
             iterable,
