@@ -6,6 +6,7 @@ import queue
 import select
 import selectors
 import socket
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from trio_abandon import to_thread
+from trio_abandon.to_thread._sockets import _search, _watcher
 
 from ...helpers import PATIENCE, posix_only
 from ..tools import Gate, settle, wait_for
-from .tools import cancel_in_vain, disconnected, intact, is_asleep, methods, watched
+from .tools import (
+    blocked,
+    cancel_in_vain,
+    disconnected,
+    intact,
+    is_asleep,
+    methods,
+    watched,
+)
 
 pytestmark = posix_only
 
@@ -129,6 +139,34 @@ def leaves_an_executor(connect):
         executor.submit(socks[0].recv, 1)
 
 
+def polls_descriptors(connect):
+    socks = [connect() for _ in range(1)]
+    poll = select.poll()
+    poll.register(socks[0], select.POLLIN)
+    while not poll.poll(0):
+        time.sleep(0.01)
+
+
+def rotates_a_queue(connect):
+    socks = queue.Queue()
+    socks.put(connect())
+    while receive(sock := socks.get()) is None:
+        socks.put(sock)
+        time.sleep(0.01)
+
+
+def polls_a_nameless_reader(connect):
+    socks = [connect()]
+    replies = []
+    threading.Thread(target=lambda: replies.append(socks[0].recv(1))).start()
+    while not replies:
+        time.sleep(0.01)
+
+
+def waits_for_a_child(connect):
+    subprocess.run(["cat"], stdin=connect(), check=True)
+
+
 def check_freed(work, server):
     def connect():
         sock = server.connect()
@@ -142,7 +180,7 @@ def check_freed(work, server):
     assert disconnected(peer)
 
 
-@methods("both", "portable")
+@methods("both", pytest.param("portable", marks=pytest.mark.slow))
 @pytest.mark.parametrize(
     "work",
     [
@@ -158,6 +196,10 @@ def check_freed(work, server):
         takes_from_a_readers_queue,
         maps_over_an_executor,
         leaves_an_executor,
+        polls_descriptors,
+        rotates_a_queue,
+        polls_a_nameless_reader,
+        waits_for_a_child,
     ],
 )
 def test_it_is_freed(work, method, server):
@@ -267,4 +309,58 @@ def test_a_shared_clients_reader_that_it_started(method, server):
     server.accept().sendall(b"!")
     wait_for(lambda: got)
     assert got == [b"!"]
+    gate.open()
+
+
+@methods("both")
+@pytest.mark.parametrize("how", ["published", "returned", "passed", "defaulted"])
+def test_a_list_in_a_variable_may_still_be_a_pool(how, method, server):
+    pools, gate = [[]], Gate()
+
+    def published():
+        idle = [server.connect()]
+        pools[0] = idle
+        gate()
+
+    def returned(find=lambda: pools[0]):
+        idle = find()
+        idle.append(server.connect())
+        gate()
+
+    def passed(idle=pools[0]):
+        if idle is None:
+            idle = []
+        idle.append(server.connect())
+        gate()
+
+    def defaulted(find=lambda: pools[0]):
+        find().append(sock := server.connect())
+        idle = find() or []
+        gate(idle, sock)
+
+    future = watched(locals()[how])
+    assert gate.entered.wait(PATIENCE)
+    cancel_in_vain(future)
+    assert intact(pools[0][0], server.accept())
+    gate.open()
+
+
+@methods("both")
+def test_it_need_not_wait_for_a_slow_round(method, server, monkeypatch):
+    """Rounds are seconds apart when many workers are stuck."""
+    gate = Gate()
+
+    def work():
+        socks = [server.connect()]
+        gate()
+        socks[0].recv(1)
+
+    def slow_round(self):
+        self._slow = [each for each in self._slow if not each.worker.ended]
+        return 0
+
+    monkeypatch.setattr(_watcher._Watcher, "_slow_round", slow_round)
+    monkeypatch.setattr(_search, "LINGER", 0.05)
+    blocked(work).cancel()
+    assert disconnected(server.accept())
     gate.open()

@@ -84,8 +84,25 @@ def with_sockets(port):
         idle.get().close()
 
 
-async def share(client, calls):
-    rng, outcomes = random.Random(0), collections.Counter()
+@contextlib.contextmanager
+def with_redis(url):
+    import redis
+
+    def get(path):
+        _, name, seconds = path.split("/")
+        if float(seconds) < 0:
+            return client.blpop("nothing")
+        return client.echo(name)
+
+    # With retries, it would hide a cut connection from us.
+    retry = redis.retry.Retry(redis.backoff.NoBackoff(), 0)
+    options = {"socket_timeout": None, "max_connections": 2000, "retry": retry}
+    with redis.Redis.from_url(url, decode_responses=True, **options) as client:
+        yield get
+
+
+async def share(client, calls, seed=0):
+    rng, outcomes = random.Random(seed), collections.Counter()
     numbers = iter(range(calls))
     limiter = to_thread.AbandonLimiter(50, 1000)
 
@@ -119,17 +136,28 @@ async def test_no_other_call_fails(method):
     await share(with_sockets, 200)
 
 
+# In batches, so that none comes near the hang guard under coverage on a busy machine.
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("method", "client", "calls"),
+    ("method", "client", "seed"),
     [
-        ("both", with_httpx, 10_000),
-        ("both", with_sockets, 10_000),
-        ("both", with_requests, 2000),
-        ("kernel", with_httpx, 2000),
-        ("portable", with_httpx, 2000),
+        (method, client, seed)
+        for method, client, batches in [
+            ("both", with_httpx, 10),
+            ("both", with_sockets, 10),
+            ("both", with_requests, 2),
+            ("kernel", with_httpx, 2),
+            ("portable", with_httpx, 2),
+        ]
+        for seed in range(batches)
     ],
     indirect=["method"],
 )
-async def test_no_other_call_fails_in_many(method, client, calls):
-    await share(client, calls)
+async def test_no_other_call_fails_in_many(method, client, seed):
+    await share(client, 1000, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.servers
+async def test_no_other_redis_command_fails(redis_server):
+    await share(lambda _: with_redis(redis_server), 2000)

@@ -8,10 +8,13 @@ Nothing announces that, so we look at what refers to the socket.
 
 from __future__ import annotations
 
+import itertools
 import socket
 import types
+from collections.abc import Iterable, Iterator
 
 from ._frames import is_readable
+from ._made import made_by
 from ._references import (
     CONTAINERS,
     attributes_of,
@@ -29,20 +32,17 @@ def held_alone(
 ) -> list[socket.socket]:
     """Those of `sockets` that the stacks `ours` hold, and no pool or other stack does.
 
-    A stack holds what its variables lead to through attributes. What is in a list, a
-    queue or a global counts as pooled. httpx also lists the connections that are in
-    use, so one that an open response has yet to read from is an exception.
+    A stack holds what its variables lead to through attributes. What is in a global,
+    or in a list or queue that the call did not make, counts as pooled. httpx also lists
+    the connections that are in use, so one that an open response has yet to read from
+    is an exception.
     """
-    held = reach(variables(ours))
+    made = _own_containers(ours, others)
+    held = reach([*variables(ours), *_items(made.values())])
     sockets = [sock for sock in sockets if id(sock) in held]
     if not sockets:
         return []
-    around = reach([*variables(ours), *named_globals(ours)], containers=True)
-    shared = [each for each in around.values() if issubclass(type(each), CONTAINERS)]
-    items = [
-        *named_globals(ours),
-        *(item for each in shared for item in referents(each)),
-    ]
+    items = _shared_items(ours, made)
     # Those that we also hold get a search of their own, which a big pool cannot crowd.
     pooled = reach(items) | reach(item for item in items if id(item) in held)
     reading = reach(
@@ -58,3 +58,29 @@ def held_alone(
             theirs = reach(variables([frame]))
             sockets = [sock for sock in sockets if id(sock) not in theirs]
     return sockets
+
+
+def _own_containers(
+    ours: list[types.FrameType], others: list[types.FrameType]
+) -> dict[int, object]:
+    """Those that `ours` made, and have not put where another thread can find them."""
+    if not (made := made_by(ours)):
+        return {}
+    published = reach([*_shared_items(ours, made), *variables(others)])
+    own = [each for key, each in made.items() if key not in published]
+    return _containers(reach(own))  # a queue has one inside
+
+
+def _shared_items(ours: list[types.FrameType], own: dict[int, object]) -> list[object]:
+    """The globals that `ours` name, and what is in any container but `own`."""
+    around = reach([*variables(ours), *named_globals(ours)], containers=True)
+    shared = [each for key, each in _containers(around).items() if key not in own]
+    return [*named_globals(ours), *_items(shared)]
+
+
+def _containers(objects: dict[int, object]) -> dict[int, object]:
+    return {key: x for key, x in objects.items() if issubclass(type(x), CONTAINERS)}
+
+
+def _items(containers: Iterable[object]) -> Iterator[object]:
+    return itertools.chain.from_iterable(map(referents, containers))

@@ -10,6 +10,7 @@ from typing import Any
 
 from ._audit import SEES_THREAD_STARTS, Worker
 from ._frames import stack
+from ._made import made_by
 from ._references import module_of, named_globals, reach, variables
 
 _WAITING_MODULES = ("threading", "queue", "concurrent.futures._base")
@@ -26,14 +27,11 @@ def helpers_of(
     """
     frame = frames[worker.thread]
     if not SEES_THREAD_STARTS:
-        for thread in _of_type(
-            threading.Thread, reach(variables([frame]), containers=True)
-        ):
-            worker.adopt(thread)
+        _adopt_threads(worker, frames)
     waited_on = _waited_on(frame)
     joined = {each.ident for each in _of_type(threading.Thread, waited_on)}
     futures = set(map(id, _of_type(Future, reach(variables([frame])) | waited_on)))
-    started, helpers, awaited = worker.own_threads(), set(), set()
+    started, helpers, awaited = worker.own_threads() - {worker.thread}, set(), set()
     for thread in frames.keys() if futures else frames.keys() & started:
         theirs = [frames[thread]]
         if (job := _job(frames[thread])) is not None:
@@ -45,6 +43,16 @@ def helpers_of(
             if thread in joined or leads_to.keys() & waited_on:
                 awaited.add(thread)
     return helpers | awaited, awaited
+
+
+def _adopt_threads(worker: Worker, frames: dict[int, FrameType]) -> None:
+    """Guess which it started: those that it holds, and those that hold what it made."""
+    ours = [frames[worker.thread]]
+    held, made = reach(variables(ours), containers=True), made_by(ours)
+    for thread in threading.enumerate():
+        theirs = [frames[thread.ident]] if made and thread.ident in frames else []
+        if id(thread) in held or made.keys() & map(id, variables(theirs)):
+            worker.adopt(thread)
 
 
 def _waited_on(frame: FrameType) -> dict[int, object]:

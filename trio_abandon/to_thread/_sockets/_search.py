@@ -53,6 +53,10 @@ class Search:
         then = self._nothing_at
         return then is not None and then == _procfs.cpu_time(self._worker.native_thread)
 
+    def decisive_times(self) -> list[float]:
+        """When the worker starts to linger, and two chances to confirm that."""
+        return [self._lingers_from + factor * LINGER for factor in (0, 1.2, 2.5)]
+
     def look(self, target: Target, survey: Survey) -> None:
         """Add what is found to `target`."""
         worker = self._worker

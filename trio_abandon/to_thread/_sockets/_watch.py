@@ -58,6 +58,10 @@ class _Interruption:
             self.look(survey)
             self._shut_down(survey)
 
+    def appointments(self) -> list[float]:
+        search = self._search
+        return search.decisive_times() if search and self.worker.own_sockets() else []
+
     def look(self, survey: Survey) -> None:
         search = self._search
         if search is None or not self.worker.thread or search.is_pointless():

@@ -1,7 +1,8 @@
 """The one thread that visits abandoned workers, for as long as there are any.
 
 A worker that was just abandoned is likely to block soon, so it is visited often. The
-rest share a slow round, whose pause grows with what the round costs.
+rest share a slow round, whose pause grows with what the round costs. One that may have
+to lose a socket for lingering also gets the visits which decide that, on time.
 """
 
 from __future__ import annotations
@@ -32,12 +33,16 @@ class Watched(Protocol):
 
     def visit(self, survey: Survey) -> None: ...
 
+    def appointments(self) -> list[float]:
+        """When it needs a visit, however slow the rounds are."""
+
 
 class _Watcher:
     def __init__(self) -> None:
         #: Those that are visited often, and until when.
         self._quick: dict[Watched, float] = {}
         self._slow: list[Watched] = []
+        self._appointments: list[tuple[float, Watched]] = []
         self.arrivals: list[Watched] = []
         self.arrived = threading.Event()
 
@@ -50,10 +55,12 @@ class _Watcher:
             if self._slow and time.monotonic() >= slow_round_at:
                 pause = min(self._slow_round() / SLOW_SHARE, MAX_SLOW_PAUSE)
                 slow_round_at = time.monotonic() + max(pause, MIN_SLOW_PAUSE)
+            self._keep_appointments()
             if self._quick:
                 self.arrived.wait(QUICK_PAUSE)
             elif self._slow:
-                self.arrived.wait(slow_round_at - time.monotonic())
+                due = min([slow_round_at, *(when for when, _ in self._appointments)])
+                self.arrived.wait(due - time.monotonic())
 
     def _take_arrivals(self) -> bool:
         """Return false, and retire, if no worker is left."""
@@ -76,7 +83,15 @@ class _Watcher:
             if time.monotonic() > until:
                 del self._quick[each]
                 self._slow.append(each)
+                self._appointments += [(when, each) for when in each.appointments()]
         return time.thread_time() - start
+
+    def _keep_appointments(self) -> None:
+        now, survey = time.monotonic(), Survey()
+        due = {each for when, each in self._appointments if when <= now}
+        self._appointments = [each for each in self._appointments if each[0] > now]
+        for each in due:
+            each.visit(survey)
 
     def _slow_round(self) -> float:
         start, survey = time.thread_time(), Survey()
