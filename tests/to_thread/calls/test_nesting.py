@@ -42,6 +42,9 @@ def test_futures_still_tell_waiters_through_a_list():
     steps, future = [], cf.Future()
     why = "CPython's Future._waiters has changed: see _Waiters in _calls/_future.py"
     assert vars(future).get("_waiters") == [], why
+    assert type(vars(future).get("_condition")) is threading.Condition, (
+        "CPython's Future._condition has changed: see _calls/_future.py"
+    )
     future._waiters = Spy()
     cf.wait([future], 0)
     assert steps == ["append", "remove"], why

@@ -86,6 +86,20 @@ os._exit(0)
     assert (done.returncode, done.stderr) == (0, b"child")
 
 
+def test_only_the_process_that_made_a_stream_runs_its_hook():
+    body = """
+channel = to_thread.wrap_iterator(iter([1]), on_abandon=lambda: os.write(2, b"hook "))
+async def close(who):
+    await channel.aclose()
+    await to_thread.wait_abandoned_done()
+    os.write(2, who)
+await trio.to_thread.run_sync(in_child, lambda: trio.run(close, b"child "))
+await close(b"parent")
+"""
+    done = run(program(SETUP + body))
+    assert (done.returncode, done.stderr) == (0, b"child hook parent")
+
+
 def test_cpython_still_lets_a_buffered_file_be_initialised_again():
     file = io.BufferedWriter(raw := io.BytesIO())
     file.write(b"parent")

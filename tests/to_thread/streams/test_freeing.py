@@ -1,6 +1,5 @@
 """``on_abandon`` of an iterator, and ``interrupt_sockets`` of every wrapper."""
 
-import os
 import socket
 import threading
 
@@ -84,15 +83,6 @@ async def test_the_hook_runs_when_the_os_refuses_it_a_thread(monkeypatch):
     hook = Hook(source := Steered())
     await wrap_iterator(source, on_abandon=hook).aclose()
     assert hook.ran_once_off_trio_before_the_close()
-
-
-async def test_the_hook_of_another_process_does_not_run(monkeypatch):
-    hook = Hook(source := Steered())
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "getpid", lambda: -1)
-        channel = wrap_iterator(source, on_abandon=hook)
-    await channel.aclose()
-    assert hook.runs == []
 
 
 @pytest.mark.parametrize("wrap", [wrap_reader, wrap_writer, wrap_iterator])
