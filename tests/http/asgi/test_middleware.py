@@ -7,6 +7,7 @@ import linecache
 import math
 import sys
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -231,6 +232,24 @@ async def test_error_of_the_app_comes_out_as_it_is(autojump_clock, when, make):
         error, "exceptions", error
     )
     assert exchange.statuses() == ([504] if when == "in cleanup" else [])
+
+
+@pytest.mark.parametrize("streams", [False, True])
+async def test_error_after_a_cancel_survives_the_apps_own_500(autojump_clock, streams):
+    async def app(receive, send):
+        try:
+            with trio.CancelScope(shield=True):  # as a sync endpoint is
+                await trio.sleep(2)
+            raise KeyError
+        except KeyError:  # as Starlette does
+            await send(start(500))
+            await send(body(more=streams))
+            raise
+
+    exchange = Exchange()
+    with nullcontext() if streams else pytest.raises(KeyError):
+        await exchange.run(app, timeout=1)
+    assert exchange.statuses() == [504]
 
 
 async def test_only_the_requests_own_token_cancelled_is_absorbed(autojump_clock):

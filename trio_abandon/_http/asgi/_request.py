@@ -9,6 +9,7 @@ client. They would be most of our cost, so they start only once the app has to w
 from __future__ import annotations
 
 import math
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from http import HTTPStatus
@@ -16,6 +17,7 @@ from http import HTTPStatus
 import trio
 from trio.lowlevel import (
     Abort,
+    cancel_shielded_checkpoint,
     checkpoint,
     enable_ki_protection,
     wait_task_rescheduled,
@@ -137,7 +139,12 @@ class Request:
 
     async def _send(self, message: Message) -> None:
         if self._is_cancelled():
-            await checkpoint()  # the supervisor answers in the app's place
+            # The supervisor answers in the app's place. Starlette sends a 500 before it
+            # raises an error on, and a `Cancelled` here would take that error's place.
+            if isinstance(sys.exception(), Exception) and not message.get("more_body"):
+                await cancel_shielded_checkpoint()
+            else:
+                await checkpoint()
             return
         progress = self._sender.progress
         progress.record(message)
