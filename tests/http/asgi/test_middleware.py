@@ -206,6 +206,44 @@ async def test_cancellation_from_outside_goes_on_and_reaches_the_token(autojump_
     assert (exchange.token.reason, exchange.sent) == ("deadline", [])
 
 
+@pytest.mark.parametrize(
+    ("reason", "statuses"),
+    [("deadline", [504]), ("deploy", [503]), ("client-disconnected", [])],
+)
+async def test_inner_middleware_hears_the_outer_ones_reason(
+    autojump_clock, reason, statuses
+):
+    exchange, shutdown, heard = Exchange(upload(), asgi={}), CancelToken(), []
+
+    async def sync_endpoint(scope, receive, send):
+        if reason == "deploy":
+            shutdown.cancel(reason)
+        elif reason == "client-disconnected":
+            exchange.put(DISCONNECT)
+        with trio.move_on_after(5, shield=True):
+            heard.append(await current_token().wait_cancelled())
+        current_token().raise_if_cancelled()
+
+    async def router(receive, send):
+        mounted = CancelMiddleware(sync_endpoint, timeout=9)
+        await mounted({**exchange.scope, "root_path": "/v2"}, receive, send)
+
+    await exchange.run(router, timeout=1, token=shutdown)
+    assert (heard, exchange.statuses()) == ([reason], statuses)
+
+
+async def test_request_made_in_process_by_a_cancelled_one_is_served(autojump_clock):
+    audit = Exchange(asgi={})
+
+    async def app(receive, send):
+        with trio.CancelScope(shield=True):
+            await trio.sleep(2)
+            await audit.run(respond)
+
+    assert (await Exchange(asgi={}).run(app, timeout=1)).statuses() == [504]
+    assert audit.statuses() == [200]
+
+
 @dataclass(frozen=True)
 class Frozen(Exception):
     pass

@@ -41,7 +41,10 @@ _TIMER = "CancelMiddleware's timeout"
 #: The origin of a cancellation from outside the middleware, which gets no answer.
 _SERVER = "the ASGI server"
 
-_current: ContextVar[CancelToken] = ContextVar("trio_abandon.asgi.current_token")
+#: The request's token, and its `_identity`.
+_current: ContextVar[tuple[CancelToken, object]] = ContextVar(
+    "trio_abandon.asgi.current_token"
+)
 
 
 def current_token() -> CancelToken:
@@ -50,13 +53,26 @@ def current_token() -> CancelToken:
     It works wherever the request's context variables reach: in its subtasks, in a
     sync endpoint and in `to_thread` workers. Cancelling it cancels the request.
     """
-    token = _current.get(None)
-    if token is None:
+    current = _current.get(None)
+    if current is None:
         raise RuntimeError(
             "asgi.current_token() works only in an HTTP request that CancelMiddleware"
             " is serving"
         )
-    return token
+    return current[0]
+
+
+def _identity(scope: Message) -> object:
+    """An object that the server makes for each request, and copies of `scope` share."""
+    return scope.get("asgi", scope)
+
+
+def _new_token(scope: Message) -> CancelToken:
+    """Follow a middleware further out, but not a request that merely made this one."""
+    outer = _current.get(None)
+    if outer is not None and outer[1] is _identity(scope):
+        return CancelToken(outer[0])
+    return CancelToken()
 
 
 class Request:
@@ -76,7 +92,7 @@ class Request:
         self._scope = scope
         self._shutdown = shutdown
         self._grace = grace
-        self._token = CancelToken()
+        self._token = _new_token(scope)
         self._receiver = Receiver(receive, self._client_left)
         self._sender = Sender(scope, send, self._receiver)
         self._arrival = trio.current_time()
@@ -91,7 +107,7 @@ class Request:
 
     @enable_ki_protection
     async def run(self, app: App) -> None:
-        earlier = _current.set(self._token)
+        earlier = _current.set((self._token, _identity(self._scope)))
         backlog, watch = current_backlog(), self._watch
         try:
             if self._shutdown is not None and self._shutdown.cancelled:
