@@ -119,7 +119,7 @@ async def test_error_from_receive_goes_to_the_app_or_log(autojump_clock, caplog,
         ("GET", [start(headers=LENGTH), body(b"ok", more=True)], True),
         ("GET", [start(headers=[(b"content-length", b"?")])], False),
         ("GET", [start(204)], True),
-        ("HEAD", [start(headers=LENGTH)], True),
+        ("HEAD", [start(headers=LENGTH), body()], True),
         ("GET", [start(trailers=True, headers=LENGTH), body(b"ok")], False),
         ("GET", [start(trailers=True), body(), TRAILERS], True),
         ("GET", [start(trailers=True), body(), TRAILERS | {"more_trailers": 1}], False),
@@ -144,6 +144,26 @@ async def test_only_a_complete_response_is_safe(
     await exchange.run(app, timeout=5)
     assert exchange.reason == exchange.token.reason == (None if complete else event)
     assert exchange.sent == messages
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+@pytest.mark.parametrize(
+    ("method", "version"), [("HEAD", "1.1"), ("HEAD", "2"), ("GET", "2")]
+)
+async def test_deadline_holds_until_the_last_message(
+    autojump_clock, method, version, leaves
+):
+    exchange = Exchange(upload(), method=method, http_version=version)
+
+    async def app(receive, send):
+        await send(start(headers=LENGTH))
+        await send(body(b"ok", more=True))
+        if leaves:  # it has all that was promised, so this cancels nothing
+            exchange.put(DISCONNECT)
+        await trio.sleep(10)
+
+    await exchange.run(app, timeout=5)
+    assert (exchange.reason, exchange.cancelled_at) == ("deadline", 5)
 
 
 async def test_shutdown_cancels_what_runs_after_the_response(autojump_clock):

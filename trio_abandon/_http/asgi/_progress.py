@@ -15,10 +15,13 @@ BODY_TYPES = {
 
 
 class Progress:
-    __slots__ = ("_missing", "_trailers", "begun", "complete", "ended")
+    __slots__ = ("_missing", "_needs_end", "_trailers", "begun", "complete", "ended")
 
-    def __init__(self, method: str) -> None:
+    def __init__(self, method: str, http2: bool) -> None:
         self._missing = 0 if method == "HEAD" else math.inf
+        # An HTTP/2 client may wait for its stream's end. And after the headers of a
+        # HEAD, a framework goes on to make the whole body, which may be endless.
+        self._needs_end = http2 or method == "HEAD"
         self._trailers = False
         #: It is too late for another status.
         self.begun = False
@@ -27,6 +30,9 @@ class Progress:
         self.complete = False
         #: The app has sent its last message.
         self.ended = False
+
+    def meets_deadline(self) -> bool:
+        return self.ended if self._needs_end else self.complete
 
     def record(self, message: Message) -> None:
         kind = message["type"]

@@ -164,7 +164,7 @@ class Request:
             return
         progress = self._sender.progress
         progress.record(message)
-        if progress.complete:
+        if progress.meets_deadline():
             self._app_scope.deadline = math.inf
             if self._alarm is not None:
                 self._alarm.deadline = math.inf

@@ -27,7 +27,7 @@ class Sender:
         self._heads_in_flight = 0
         self._head_sent: trio.Event | None = None
         self._last_send: trio.CancelScope | None = None
-        self.progress = Progress(scope.get("method", ""))
+        self.progress = Progress(scope.get("method", ""), self._http2)
 
     def forward(self, message: Message, watched: bool) -> Awaitable[None]:
         """Send a message that `progress` has recorded.
