@@ -13,6 +13,7 @@ import trio.testing
 
 from trio_abandon import Hedger
 from trio_abandon._http import _http2
+from trio_abandon._http._grace import GRACE
 
 from ..helpers import PATIENCE, logged
 from .tools import URL, hedged, ticks
@@ -126,6 +127,74 @@ async def test_a_cancellation_as_the_connection_is_set_up(httpx, point):
         [connection] = client.pool.connections
         assert (await client.get("/")).text == "hello"
         assert client.pool.connections == [connection]
+
+
+async def test_a_busy_loop_does_not_let_a_cancellation_into_the_set_up(
+    httpx, mock_clock
+):
+    """Or the next request fails with "semaphore released too many times"."""
+
+    async def hog_the_loop():
+        await ticks(10)
+        mock_clock.jump(2 * GRACE)
+
+    async def trace(event, info):
+        if event.endswith("init.complete"):
+            scope.cancel()
+            nursery.start_soon(hog_the_loop)
+
+    async with connect(httpx, Request.respond) as client:
+        async with trio.open_nursery() as nursery:
+            with trio.CancelScope() as scope:
+                await client.get("/", extensions={"trace": trace})
+        assert scope.cancelled_caught
+        assert (await client.get("/")).text == "hello"
+
+
+async def test_a_busy_loop_does_not_let_a_cancellation_cut_a_write(mock_clock):
+    written = []
+
+    class Tls:
+        async def write(self, buffer, timeout):
+            scope.cancel()
+            for byte in buffer:
+                await ticks(1)
+                mock_clock.jump(2 * GRACE)
+                written.append(byte)
+
+    with trio.CancelScope() as scope:
+        await _http2._WholeWrites(Tls()).write(b"frame")
+    assert bytes(written) == b"frame"
+
+
+async def test_a_request_that_starts_as_a_loser_leaves_keeps_the_connection_busy(httpx):
+    """The pool closes a connection that has been idle for 5 s, even under a request."""
+    arrived, idle = trio.Semaphore(0), []
+
+    async def handler(request):
+        if request.path == "/stall":
+            arrived.release()
+            await request.wait_for_disconnect()
+        else:
+            idle.append(client.pool.connections[0].is_idle())
+            await request.respond()
+
+    async with connect(httpx, handler) as client:
+        for count in range(15):
+            async with trio.open_nursery() as outer, trio.open_nursery() as loser:
+                loser.start_soon(client.get, "/stall")
+                await arrived.acquire()
+                await trio.testing.wait_all_tasks_blocked()
+                outer.start_soon(after, count, client.get, "/")
+                await ticks(3)
+                loser.cancel_scope.cancel()
+        assert not any(idle)
+        assert client.pool.connections[0].is_idle()
+
+
+async def after(count, async_fn, *args):
+    await ticks(count)
+    await async_fn(*args)
 
 
 def in_a_users_wrapper(httpx, inner):

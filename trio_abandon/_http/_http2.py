@@ -1,6 +1,6 @@
 """Leaving an HTTP/2 connection fit for the requests that share it.
 
-httpcore 1.0 and httpcore2 do three things to a request that is cancelled or closed
+httpcore 1.0 and httpcore2 do four things to a request that is cancelled or closed
 early, and no public interface of theirs can undo them:
 
 - They leave its stream open. The server goes on working, and once 100 are open every
@@ -9,6 +9,8 @@ early, and no public interface of theirs can undo them:
   flow-control window back. In the end the server can send nothing.
 - If it was about to write, they drop the frames that it had taken from the shared
   buffer, which may be another request's.
+- If another request is just starting, they mark the connection idle. httpcore 1.0
+  closes it 5 s later, under that request.
 
 This is the one module that touches the private parts of their HTTP/2 connection.
 """
@@ -22,11 +24,16 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._cancel._background_task import BackgroundTask
+from ._grace import GRACE, spin
 
-#: The most seconds for which a step that must not be cut holds a cancellation off.
-GRACE = 1.0
-
-PRIVATE_PARTS = ("_events", "_h2_state", "_network_stream", "_write_outgoing_data")
+PRIVATE_PARTS = (
+    "_events",
+    "_expire_at",
+    "_h2_state",
+    "_network_stream",
+    "_state",
+    "_write_outgoing_data",
+)
 
 _CANCEL = 0x8  # the error code for a stream that is no longer needed (RFC 9113)
 
@@ -40,6 +47,11 @@ class Http2Stream:
         self._id = stream_id
         if not isinstance(connection._network_stream, _WholeWrites):
             connection._network_stream = _WholeWrites(connection._network_stream)
+        if connection.is_idle():
+            # The last stream closed after this request had marked the connection
+            # active, and before it had a stream of its own.
+            connection._state = type(connection._state).ACTIVE
+            connection._expire_at = None
 
     @classmethod
     def find(cls, info: dict[str, Any]) -> Http2Stream | None:
@@ -91,12 +103,16 @@ class _WholeWrites:
         if not buffer:
             return
         shield = trio.CancelScope(shield=True)
+        writing = True
 
         async def limit_once_cancelled() -> None:
             try:
                 await trio.sleep_forever()
             finally:
-                shield.deadline = trio.current_time() + GRACE
+                if writing:
+                    with trio.CancelScope(shield=True):
+                        await spin(lambda: writing)
+                    shield.deadline = trio.current_time() + GRACE
 
         watcher = BackgroundTask("HedgedTransport", shield=False)
         await watcher.start(limit_once_cancelled)
@@ -104,6 +120,7 @@ class _WholeWrites:
             with shield:
                 await self._stream.write(buffer, timeout)
         finally:
+            writing = False
             await watcher.stop()
         if shield.cancelled_caught:
             # The server has stopped reading, and nothing can follow half a frame.

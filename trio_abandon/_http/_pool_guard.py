@@ -27,7 +27,6 @@ from weakref import WeakValueDictionary
 import trio
 from trio.lowlevel import (
     ParkingLot,
-    checkpoint,
     checkpoint_if_cancelled,
     current_task,
     enable_ki_protection,
@@ -36,13 +35,11 @@ from trio.lowlevel import (
 from .._util._checks import require_trio
 from .._util._ctrl_c import await_interruptibly
 from .._util._log import logger
-from ._http2 import GRACE, Http2Stream
+from ._grace import GRACE, SET_UP_TICKS, spin
+from ._http2 import Http2Stream
 
 Trace: TypeAlias = Callable[[str, dict[str, Any]], Awaitable[None]]
 Send: TypeAlias = Callable[[Trace], Awaitable[Any]]
-
-# A step of httpcore's that does no I/O is over in far fewer scheduler ticks.
-_TICKS = 20
 
 _CONNECTS = ("connect_tcp", "connect_unix_socket", "start_tls")
 
@@ -97,9 +94,8 @@ class PoolGuard:
         self.loses_streams = False
         self._size = pool_size(transport)
         self._open = 0  # requests that want a connection, or have not given it back
-        self._unwatched: set[GuardedRequest] = (
-            set()
-        )  # those that came while there was room
+        # Those that came while there was room.
+        self._unwatched: set[GuardedRequest] = set()
         self._holds = 0  # see `_hold_slots`
         self._held_back = ParkingLot()
         # One at a time: a request that leaves may itself free a slot.
@@ -128,7 +124,7 @@ class PoolGuard:
         self._hold_slots()
         try:
             # No more slots come free now, but one may be on its way to this request.
-            await _spin(lambda: request.queued)
+            await spin(lambda: request.queued)
             async with self._exit:
                 await request.leave_queue()
         except trio.Cancelled:
@@ -237,7 +233,7 @@ class GuardedRequest:
     async def leave_queue(self) -> None:
         if self.queued:
             self.shield.shield = False
-            await _spin(lambda: self.queued)
+            await spin(lambda: self.queued)
 
     def raise_shield(self) -> None:
         """Only the request's own task may call this."""
@@ -270,6 +266,9 @@ class GuardedRequest:
                 if self.queued:
                     await self._pool._let_out(self)
                 await self.ended.wait()
+            # Other tasks may have used those seconds up, while this one was runnable.
+            with trio.CancelScope(shield=True):
+                await spin(lambda: not self.ended.is_set(), SET_UP_TICKS)
         finally:
             self._overdue = True
             self.shield.shield = False
@@ -349,10 +348,3 @@ class GuardedRequest:
         if self._socket is not None:
             with trio.CancelScope(shield=True):
                 await self._socket.aclose()
-
-
-async def _spin(busy: Callable[[], bool]) -> None:
-    for _ in range(_TICKS):
-        if not busy():
-            return
-        await checkpoint()
