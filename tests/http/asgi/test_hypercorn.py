@@ -1,5 +1,7 @@
 """What Hypercorn in particular needs, seen on the wire."""
 
+from contextlib import suppress
+
 import h2.events
 import httpx
 import pytest
@@ -108,6 +110,31 @@ async def test_http2_stream_is_reset_and_its_connection_lives_on():
         events = await peer.until(h2.events.StreamEnded)
         assert events[h2.events.DataReceived].data == b"ok"
         assert 1 not in connections[0].stream_buffers, CHANGED
+
+
+@pytest.mark.parametrize("how", ["returns", "raises", "is cancelled further in"])
+async def test_http2_stream_that_the_app_leaves_unfinished_is_reset(how):
+    async def app(scope, receive, send):
+        if how == "is cancelled further in" and scope["path"] != "/ok":
+            mounted = CancelMiddleware(App())
+            await mounted({**scope, "path": "/begin/cancel"}, receive, send)
+        else:
+            await App()(scope, receive, send)
+        if how == "raises":
+            raise KeyError
+
+    async def server(scope, receive, send):
+        with suppress(KeyError):  # Hypercorn would log it
+            await wrap(app)(scope, receive, send)
+
+    async with serving(server) as port, await connect(port) as stream:
+        peer = Http2(stream)
+        peer.request("/begin")
+        events = await peer.until(h2.events.StreamReset)
+        assert events[h2.events.DataReceived].data == b"part"
+        assert h2.events.StreamEnded not in events
+        peer.request("/ok")
+        await peer.until(h2.events.StreamEnded)
 
 
 @pytest.mark.parametrize("outermost", [True, False])

@@ -9,9 +9,11 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import trio
+
 from ._types import Send
 
-_CANCEL = 8  # HTTP/2's error code
+_INTERNAL_ERROR, _CANCEL = 2, 8  # HTTP/2's error codes
 
 
 def stream_of(send: Send) -> Any:
@@ -68,15 +70,37 @@ async def break_off(send: Send, http2: bool) -> bool:
         if stream.state.name == "REQUEST":
             return False  # it refused the app's headers, and will answer 500 itself
         if http2:
-            protocol = stream.send.__self__
-            state = protocol.connection.streams.get(stream.stream_id)
-            if state is not None and not state.closed and not protocol.closed:
-                protocol.connection.reset_stream(stream.stream_id, _CANCEL)
-                # The sending task forgets a closed buffer when it next looks at it.
-                await protocol.stream_buffers[stream.stream_id].close()
-                await protocol._window_updated(stream.stream_id)
-                await protocol._flush()
+            await _reset(stream, _CANCEL)
     except Exception:  # it has changed, or h2 says that the connection is closing
         return False
     await send(None)  # what Hypercorn does itself when an app returns
     return True
+
+
+async def reset_unfinished(send: Send, patience: float) -> None:
+    """Reset the HTTP/2 stream of an app that has ended halfway through its response.
+
+    What the app did send, which may explain why, gets `patience` seconds to go first.
+    """
+    stream = stream_of(send)
+    try:
+        if stream.state.name == "REQUEST":
+            return  # as in `break_off`
+        buffer = stream.send.__self__.stream_buffers[stream.stream_id]
+        if buffer.buffer:
+            with trio.move_on_after(patience):
+                await buffer.drain()
+        await _reset(stream, _INTERNAL_ERROR)
+    except Exception:  # as in `break_off`, or the client has reset the stream first
+        pass
+
+
+async def _reset(stream: Any, code: int) -> None:
+    protocol = stream.send.__self__
+    state = protocol.connection.streams.get(stream.stream_id)
+    if state is not None and not state.closed and not protocol.closed:
+        protocol.connection.reset_stream(stream.stream_id, code)
+        # The sending task forgets a closed buffer when it next looks at it.
+        await protocol.stream_buffers[stream.stream_id].close()
+        await protocol._window_updated(stream.stream_id)
+        await protocol._flush()

@@ -152,6 +152,11 @@ class Request:
                 pass  # it must not replace an error of the app's, and will come again
         if self._alarm is not None:
             await self._tasks.stop()
+        if not self._token.cancelled:
+            try:
+                await self._sender.app_ended()
+            except trio.Cancelled:
+                pass  # as above
 
     async def _send(self, message: Message) -> None:
         if self._is_cancelled():

@@ -81,6 +81,11 @@ class Sender:
         except OSError:
             pass  # how a server may say that the client has left
 
+    async def app_ended(self) -> None:
+        """Leave no client waiting for the rest. On HTTP/1.1, the server sees to it."""
+        if self._http2 and self.progress.begun and not self.progress.ended:
+            await _hypercorn.reset_unfinished(self._send, PATIENCE)
+
     async def _respond(self, status: HTTPStatus) -> None:
         body = f"{status.phrase}\n".encode()
         headers = [
