@@ -1,6 +1,7 @@
 """What must survive an abandoned worker's interruption."""
 
 import asyncio
+import contextlib
 import logging
 import logging.handlers
 import os
@@ -11,13 +12,20 @@ import subprocess
 import sys
 import textwrap
 import threading
+from types import SimpleNamespace
 
 import httpx
 import pytest
 import trio
 
 from trio_abandon import to_thread
-from trio_abandon.to_thread._sockets import _audit, _bystanders, _target, _watch
+from trio_abandon.to_thread._sockets import (
+    _audit,
+    _bystanders,
+    _references,
+    _target,
+    _watch,
+)
 
 from ...helpers import PATIENCE, ROOT, posix_only
 from ..tools import Gate, settle, wait_for
@@ -99,7 +107,7 @@ def test_a_pooled_socket_still_in_a_variable(borrowed, pool_type, method, server
     def work():
         sock = socket.create_connection(server.address)
         pool.put(sock)
-        gate()
+        gate(sock)
 
     def borrow():
         sock = pool.get()
@@ -116,6 +124,55 @@ def test_a_pooled_socket_still_in_a_variable(borrowed, pool_type, method, server
     with pool.get(timeout=PATIENCE) as sock:
         assert intact(sock, server.accept())
     gate.open()
+
+
+class Database:
+    """Its pool is in no variable and no global, like one in another module."""
+
+    idle = queue.SimpleQueue()
+
+    @staticmethod
+    @contextlib.contextmanager
+    def connection(server):
+        yield (sock := socket.create_connection(server.address))
+        Database.idle.put(sock)
+
+
+@methods("both", "portable")
+def test_a_pool_that_the_workers_variables_do_not_lead_to(method, server):
+    gate = Gate()
+
+    def work():
+        for _ in range(1):
+            with Database.connection(server) as sock:
+                sock.sendall(b"")
+            gate()
+
+    future = watched(work)
+    assert gate.entered.wait(PATIENCE)
+    cancel_in_vain(future)
+    gate.open()
+    with Database.idle.get() as sock:
+        assert intact(sock, server.accept())
+
+
+@methods("both")
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_big_result_does_not_hide_the_pool(kind, method, server, monkeypatch):
+    monkeypatch.setattr(_references, "SEARCH_LIMIT", 500)
+    client, gate = SimpleNamespace(pool=SimpleNamespace(idle=queue.Queue())), Gate()
+
+    def work():
+        client.pool.idle.put(sock := socket.create_connection(server.address))
+        rows = kind(SimpleNamespace(tags=[]) for _ in range(499))
+        gate(client, sock, rows)
+
+    future = watched(work)
+    assert gate.entered.wait(PATIENCE)
+    cancel_in_vain(future)
+    gate.open()
+    with client.pool.idle.get() as sock:
+        assert intact(sock, server.accept())
 
 
 @pytest.mark.parametrize("ends", [False, True])
@@ -321,6 +378,28 @@ def test_a_log_handlers_socket(method, server):
     settle()
     assert intact(handler.sock, peer)
     handler.close()
+
+
+@pytest.mark.parametrize("connects", ["before", "after"])
+def test_a_log_handler_that_the_worker_connects(connects, method, server):
+    """After a failure it would drop every thread's records, for up to 30 s."""
+    handler, gate = logging.handlers.SocketHandler(*server.address), Gate()
+    record = logging.makeLogRecord({})
+
+    def work():
+        if connects == "before":
+            handler.handle(record)
+        gate(handler)
+        handler.handle(record)
+
+    with contextlib.closing(handler):
+        future = watched(work)
+        assert gate.entered.wait(PATIENCE)
+        cancel_in_vain(future)
+        gate.open()
+        settle()
+        assert handler.sock is not None, "hit, or renamed: see `_frames.is_log_connect`"
+        assert handler.sock.send(b"x") == 1
 
 
 @linux_only

@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import select
 import socket
 import threading
 import time
@@ -41,6 +42,21 @@ def test_a_loop_that_polls_and_sleeps(method, server):
                 time.sleep(0.02)
                 with contextlib.suppress(BlockingIOError):
                     return sock.recv(1)
+
+    future = watched(work)
+    assert (peer := server.accept()).recv(1)
+    future.cancel()
+    assert disconnected(peer)
+
+
+@methods("both")
+def test_a_loop_that_polls_by_number(method, server):
+    def work():
+        with socket.create_connection(server.address) as sock:
+            sock.sendall(b"?")
+            number = sock.fileno()
+            while not select.select([number], [], [], 0)[0]:
+                time.sleep(0.02)
 
     future = watched(work)
     assert (peer := server.accept()).recv(1)

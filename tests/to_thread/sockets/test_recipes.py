@@ -93,6 +93,7 @@ async def test_a_postgres_connection_that_goes_silent(library, postgres):
             assert await query("SELECT 3") == [(3,)]
 
 
+@pytest.mark.slow
 @pytest.mark.servers
 @pytest.mark.parametrize("job_comes", ["while it waits", "later"])
 async def test_an_abandoned_blpop_eats_no_job(job_comes, redis_server):

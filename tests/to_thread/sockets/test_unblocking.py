@@ -151,6 +151,7 @@ async def test_repeat_every_catches_a_query_that_starts_after_the_interrupt(conn
     assert len(rounds) > 1
 
 
+@pytest.mark.slow
 async def test_wait_on_abandon_keeps_the_interrupt_off_the_next_query(conn):
     def count_to(n):
         entered.set()

@@ -9,6 +9,7 @@ descriptor would hold a connection open after the worker has closed it.
 from __future__ import annotations
 
 import errno
+import inspect
 import itertools
 import socket
 import sys
@@ -18,7 +19,7 @@ from typing import Any, Generic, TypeVar
 
 from ..._cancel._token import CancelToken, TokenCancelled
 from ..._util._fork import reset_in_child
-from ._frames import is_socket
+from ._frames import is_log_connect, is_socket
 from ._procfs import cpu_time
 
 T = TypeVar("T")
@@ -182,7 +183,9 @@ def _on_use(sock: Any) -> None:
         fd = int(sock.fileno())
     except Exception:  # a stand-in for a socket, which we must not break
         return
-    if worker := workers.get(threading.get_ident()):
+    worker = workers.get(threading.get_ident())
+    # A log handler that was refused would back off, and drop every thread's records.
+    if worker and not is_log_connect(inspect.currentframe()):
         worker._use(fd, sock)
     else:
         _owners.pop(fd, None)

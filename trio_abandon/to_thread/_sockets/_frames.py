@@ -109,6 +109,15 @@ def is_logging(frame: FrameType | None) -> bool:
     )
 
 
+def is_log_connect(frame: FrameType | None) -> bool:
+    """Whether a `logging.handlers.SocketHandler` is making the socket that it keeps."""
+    return any(
+        each.f_code.co_name == "createSocket"
+        and each.f_globals.get("__name__") == "logging.handlers"
+        for each in stack(frame)
+    )
+
+
 def socket_call(frame: FrameType | None) -> SocketCall | None:
     """The socket method that `frame` is in the middle of calling, if any."""
     if frame is None or not can_read_variables():

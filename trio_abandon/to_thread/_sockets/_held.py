@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 
 from ._frames import is_readable
 from ._made import made_by
+from ._next_use import still_needed
 from ._references import (
     CONTAINERS,
     attributes_of,
@@ -36,10 +37,19 @@ def held_alone(
     or in a list or queue that the call did not make, counts as pooled. httpx also lists
     the connections that are in use, so one that an open response has yet to read from
     is an exception.
+
+    A pool may be out of our sight, such as in another module, while a variable still
+    has the connection that went back to it. No code reads that variable again, and
+    nothing comes in on that connection.
     """
     made = _own_containers(ours, others)
     held = reach([*variables(ours), *_items(made.values())])
-    sockets = [sock for sock in sockets if id(sock) in held]
+    needed = reach(still_needed(ours), containers=True)
+    sockets = [
+        sock
+        for sock in sockets
+        if id(sock) in held and (id(sock) in needed or is_readable(sock))
+    ]
     if not sockets:
         return []
     items = _shared_items(ours, made)

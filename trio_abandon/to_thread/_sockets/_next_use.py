@@ -28,6 +28,8 @@ _PAUSES = {"sleep", "wait", "acquire", "select", "poll"}
 _USES = {*SOCKET_METHODS, "select", "poll", "readline", "readinto"} - {"shutdown"}
 #: What takes a connection out of a list that is a pool.
 _BORROWS = {"pop", "popleft", "popitem"}
+#: What hands a socket on by its number, so that its variable is never read again.
+_BY_NUMBER = {"fileno", "register", "Popen"}
 _COLLECTIONS = (list, dict, set, frozenset, tuple, deque)
 _NEVER_FALL_THROUGH = (
     *("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"),
@@ -58,6 +60,17 @@ def next_used(
     for frame in users_frames(innermost):
         found.update(_used_by(frame, frame in innermost))
     return [sock for sock in sockets if id(sock) in found]
+
+
+def still_needed(innermost: list[FrameType]) -> Iterator[object]:
+    """The values of the variables that these stacks have not finished with."""
+    for frame in users_frames(innermost):
+        code, scope = frame.f_code, frame.f_locals
+        if _BY_NUMBER.intersection(code.co_names):
+            yield from list(scope.values())
+        else:
+            ahead = _ahead(code, frame.f_lasti, with_call=True)
+            yield from _values(ahead.variables, scope)
 
 
 def _used_by(frame: FrameType, is_innermost: bool) -> dict[int, object]:

@@ -13,6 +13,8 @@ from ._frames import stack
 
 #: How many objects one search visits, nearest first.
 SEARCH_LIMIT = 5000
+#: More items than this, such as a query's rows, come last: they could crowd out a pool.
+_BULK = 100
 
 #: What a pool can be made of. Not a tuple: nothing can be taken out of one.
 CONTAINERS = (list, dict, set, deque, queue.SimpleQueue)
@@ -45,15 +47,16 @@ def named_globals(innermost: list[types.FrameType]) -> Iterator[object]:
 
 def reach(roots: Iterable[object], *, containers: bool = False) -> dict[int, object]:
     found: dict[int, object] = {}
-    todo = deque(roots)
-    while todo and len(found) < SEARCH_LIMIT:
-        value = todo.popleft()
+    todo, bulk = deque(roots), deque[object]()
+    while (todo or bulk) and len(found) < SEARCH_LIMIT:
+        value = (todo or bulk).popleft()
         kind = type(value)
         if id(value) in found or not is_followed(value):
             continue
         found[id(value)] = value
         if containers or not issubclass(kind, CONTAINERS):
-            todo.extend(referents(value))
+            inside = referents(value)
+            (bulk if len(inside) > _BULK else todo).extend(inside)
     return found
 
 
