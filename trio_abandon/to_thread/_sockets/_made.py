@@ -43,7 +43,9 @@ def _made_variables(code: CodeType) -> set[str]:
         if step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
             name = step.argval if isinstance(step.argval, str) else step.argval[0]
             called = callee(code, before.offset)[-1:] if "CALL" in before.opname else ()
-            is_new = before.positions in displays or _CONSTRUCTORS.intersection(called)
+            # On Python 3.15, a comprehension ends at the position of its iterable.
+            is_display = before.positions in displays or before.opname == "POP_ITER"
+            is_new = is_display or _CONSTRUCTORS.intersection(called)
             # A jump brings another value, as in `pool = given or []`.
             (made if is_new and not step.is_jump_target else borrowed).add(name)
     # A parameter's value and a free variable are the caller's, but `**kwargs` is new.
