@@ -56,6 +56,10 @@ class FalseGroup(ExceptionGroup):
     def __new__(cls):
         return super().__new__(cls, "false", [Hostile()])
 
+    def __init__(self):
+        # With no `args`, the `repr` of a group crashes CPython 3.14.7.
+        super().__init__(self.message, self.exceptions)
+
     def __len__(self):
         return 0
 

@@ -46,7 +46,10 @@ def contexts():
 
 @pytest.mark.parametrize("buffering", [0, -1])
 async def test_non_blocking_tls(contexts, buffering):
-    left, right = socket.socketpair()
+    # Not a socketpair: newer OpenSSLs answer a bare close, which gives EPIPE there.
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        right = socket.create_connection(listener.getsockname())
+        left, _ = listener.accept()
     later = {"do_handshake_on_connect": False}
     with (
         contexts[0].wrap_socket(left, server_side=True, **later) as server,
