@@ -68,7 +68,7 @@ class ScopeManager:
 
     @enable_ki_protection
     async def __aenter__(self) -> Scope[Any]:
-        require_trio("open_scope()")
+        require_trio("a scope, race, gather or hedge")
         self._joiner._claim_for_scope()
         self._nursery_manager = trio.open_nursery(strict_exception_groups=True)
         self._nursery = nursery = await self._nursery_manager.__aenter__()

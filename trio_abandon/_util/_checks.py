@@ -33,7 +33,9 @@ def require_trio(what: str, *, task: bool = True) -> None:
 
 def check_type(name: str, value: object, expected: type) -> None:
     if not isinstance(value, expected):
-        raise TypeError(f"{name} must be a {expected.__name__}, not {safe_repr(value)}")
+        kind = expected.__name__
+        article = "an" if kind[0] in "AEIOaeio" else "a"
+        raise TypeError(f"{name} must be {article} {kind}, not {safe_repr(value)}")
 
 
 def check_number(name: str, value: object, *, positive: bool = False) -> None:
