@@ -311,6 +311,24 @@ def test_a_server_in_the_same_run():
     assert time.monotonic() - start < PATIENCE  # the clock did not wait for it
 
 
+def test_a_server_whose_listener_comes_from_the_standard_library():
+    async def scenario(trial):
+        sock = socket.create_server(("127.0.0.1", 0))
+        listener = trio.SocketListener(trio.socket.from_stdlib_socket(sock))
+        async with trio.open_nursery() as nursery:
+            await nursery.start(trio.serve_listeners, answer_slowly, [listener])
+            async with await trio.open_tcp_stream(*sock.getsockname()) as stream:
+                await stream.send_all(b"?")
+                await stream.receive_some()
+            nursery.cancel_scope.cancel()
+        with trial.cancellable():
+            pass
+
+    start = time.monotonic()
+    sweep_cancellation(scenario, thread_wait=PATIENCE, only=1)
+    assert time.monotonic() - start < PATIENCE  # the clock did not wait for it
+
+
 def test_httpx():
     async def scenario(trial):
         async with server() as port:

@@ -21,6 +21,7 @@ from trio.lowlevel import Task, current_statistics, wait_readable, wait_writable
 from ._workers import SETTLE
 
 _COUNTS = [f"tasks_waiting{kind}" for kind in ("", "_read", "_write", "_overlapped")]
+_SOCKETS = (socket.socket, trio.socket.SocketType)
 _FD_WAITS = (wait_readable.__code__, wait_writable.__code__)
 # What waits for a subprocess or a pipe on macOS and Windows, where they exist.
 _OTHER_WAITS = [
@@ -31,12 +32,15 @@ _OTHER_WAITS = [
 
 
 class IOWaits(trio.abc.SocketFactory):
-    """As the run's socket factory, it learns which sockets the run has made."""
+    """Learns the run's sockets as their factory, or else when a task waits for one.
+
+    Hypercorn and anyio, for two, make their listeners with the standard library.
+    """
 
     def __init__(self, tasks: Iterable[Task]) -> None:
         self._tasks = tasks
         self._had_children = _may_have_children()
-        self._made: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._own: weakref.WeakSet[object] = weakref.WeakSet()
 
     def socket(
         self,
@@ -45,7 +49,7 @@ class IOWaits(trio.abc.SocketFactory):
         proto: int = 0,
     ) -> trio.socket.SocketType:
         sock = socket.socket(family, type, proto)
-        self._made.add(sock)
+        self._own.add(sock)
         return trio.socket.from_stdlib_socket(sock)
 
     def busy(self) -> Iterator[tuple[Hashable, float]]:
@@ -53,18 +57,20 @@ class IOWaits(trio.abc.SocketFactory):
         io = current_statistics().io_statistics
         if sum(getattr(io, name, 0) for name in _COUNTS) <= 1:
             return  # that one is Trio's own wake-up socket
+        waits = {}
         for task in self._tasks:
             for frame, _ in task.iter_await_frames():
                 if frame.f_code in _FD_WAITS:
                     # Its one parameter is `fd`, but `sock` on Windows.
-                    waited = frame.f_locals[frame.f_code.co_varnames[0]]
-                    inside = self._is_inside(waited)
-                    yield frame, SETTLE if inside else math.inf
+                    waits[frame] = frame.f_locals[frame.f_code.co_varnames[0]]
                 elif frame.f_code in _OTHER_WAITS:  # pragma: no cover
                     yield frame, math.inf
+        self._own |= {each for each in waits.values() if isinstance(each, _SOCKETS)}
+        for frame, waited in waits.items():
+            yield frame, SETTLE if self._is_inside(waited) else math.inf
 
     def _is_inside(self, waited: object) -> bool:
-        if not isinstance(waited, (socket.socket, trio.socket.SocketType)):
+        if not isinstance(waited, _SOCKETS):
             return False
         here, peer = _ends(waited)
         if peer == "":  # half of a socketpair, whose other half only a child can have
@@ -77,10 +83,10 @@ class IOWaits(trio.abc.SocketFactory):
                 and _is_listening(waited)
                 and (self._had_children or not _may_have_children())
             )
-        made = [_ends(sock) for sock in self._made]
-        if (peer, here) in made:  # accepted from one of the run's clients
+        own = [_ends(sock) for sock in self._own]
+        if (peer, here) in own:  # accepted from one of the run's clients
             return True
-        return any(to is None and _covers(bound, peer) for bound, to in made)
+        return any(to is None and _covers(bound, peer) for bound, to in own)
 
 
 def _ends(sock: Any) -> tuple[Any, Any]:
