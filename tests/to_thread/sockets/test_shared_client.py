@@ -131,7 +131,7 @@ async def share(client, calls, seed=0):
     assert outcomes["abandoned"] > calls / 10
 
 
-@methods("both", "kernel")
+@methods("both", pytest.param("kernel", marks=pytest.mark.slow))
 async def test_no_other_call_fails(method):
     await share(with_sockets, 200)
 

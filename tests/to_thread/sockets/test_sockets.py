@@ -217,6 +217,7 @@ def pause_after(monkeypatch, method):
     return gate
 
 
+@pytest.mark.slow
 def test_abandoned_between_the_audit_event_and_the_connect(server, monkeypatch):
     gate = pause_after(monkeypatch, "_use")
     future = watched(server.receive)
@@ -238,6 +239,7 @@ def test_no_thread_for_the_watcher_is_logged(server, monkeypatch, caplog):
 
 
 @needs_gil
+@pytest.mark.slow
 def test_abandoned_while_tls_takes_over(server, tls, monkeypatch):
     gate = pause_after(monkeypatch, "_start_tls")
 

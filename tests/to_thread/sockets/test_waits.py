@@ -7,6 +7,7 @@ import os
 import select
 import selectors
 import socket
+import tempfile
 import threading
 
 import pytest
@@ -67,7 +68,8 @@ def in_c(function, sock):
 
 
 def send_file(sock):
-    with open(os.__file__, "rb") as file:
+    with tempfile.TemporaryFile() as file:
+        file.truncate(FLOOD)
         flood(lambda _: os.sendfile(sock.fileno(), file.fileno(), 0, FLOOD))
 
 

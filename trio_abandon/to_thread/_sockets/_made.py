@@ -21,6 +21,7 @@ _KINDS = (
 _CONSTRUCTORS = {kind.__name__ for kind in _KINDS}
 #: What starts a display or a comprehension, which on Python 3.11 is a function.
 _BUILDERS = ("BUILD_LIST", "BUILD_SET", "BUILD_MAP", "MAKE_FUNCTION")
+_SKIPPED = ("EXTENDED_ARG", "POP_TOP", "POP_ITER")
 
 
 def made_by(innermost: list[FrameType]) -> dict[int, object]:
@@ -37,14 +38,14 @@ def made_by(innermost: list[FrameType]) -> dict[int, object]:
 def _made_variables(code: CodeType) -> set[str]:
     made: set[str] = set()
     borrowed: set[str] = set()
-    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    steps = [x for x in dis.get_instructions(code) if x.opname not in _SKIPPED]
     displays = {step.positions for step in steps if step.opname in _BUILDERS}
     for before, step in itertools.pairwise(steps):
         if step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
             name = step.argval if isinstance(step.argval, str) else step.argval[0]
             called = callee(code, before.offset)[-1:] if "CALL" in before.opname else ()
-            # On Python 3.15, a comprehension ends at the position of its iterable.
-            is_display = before.positions in displays or before.opname == "POP_ITER"
+            # Only a comprehension's loop leaves a value to store.
+            is_display = before.positions in displays or before.opname == "END_FOR"
             is_new = is_display or _CONSTRUCTORS.intersection(called)
             # A jump brings another value, as in `pool = given or []`.
             (made if is_new and not step.is_jump_target else borrowed).add(name)
