@@ -128,6 +128,18 @@ def test_ignore_turns_a_packages_swallow_into_a_warning(tmp_path):
         assert_replays(buggy, bug)
 
 
+@pytest.mark.parametrize("folder", ["site-packages", "src"])
+def test_ignore_is_offered_only_for_an_installed_package(tmp_path, folder):
+    request = module("vendor.client", CLIENT, tmp_path / folder, trio=trio)["request"]
+
+    async def scenario(trial):
+        with trial.cancellable():
+            await request()
+
+    is_offered = "ignore=['vendor.client'] makes" in str(bug_in(scenario))
+    assert is_offered == (folder == "site-packages")
+
+
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .._places import Stack, most_telling, render
+from .._places import Stack, is_own, most_telling, render
 from ._errors import error_stack, full_text, one_line, real_errors
 from ._options import Options
 from ._report import CancellationBug
@@ -51,6 +51,9 @@ def judge(run: Run, leaks: list[Leak], options: Options) -> Finding | None:
         summary = f"the cancelled block never exits: {why}"
         return Finding("no exit", summary, handler or stacks, details)
     if swallowed:
+        if (place := most_telling(*handler)) is not None and not is_own(place):
+            advice = f"ignore=[{place.module!r}] makes this a warning"
+            swallower.append(f"That is an installed package: {advice}.")
         return Finding("swallowed", "trio.Cancelled was swallowed", handler, swallower)
     if run.error is not None:
         summary = f"the scenario failed: {one_line(run.error)}"
