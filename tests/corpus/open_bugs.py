@@ -70,6 +70,25 @@ async def http2_survives_a_request():
     return False
 
 
+async def http2_goes_idle():
+    """A request marks the connection active, then awaits outside any `try`."""
+    httpcore = importlib.import_module(os.environ["CORPUS_LIBRARY"])
+
+    pool = httpcore.AsyncConnectionPool(http1=False, http2=True)
+    async with serving(answer_http2) as port, pool:
+        url = f"http://{HOST}:{port}"
+        await pool.request("GET", url)
+        for ticks in range(10):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(pool.request, "GET", url)
+                for _ in range(ticks):
+                    await trio.lowlevel.checkpoint()
+                nursery.cancel_scope.cancel()
+            if any("ACTIVE" in each.info() for each in pool.connections):
+                return True
+    return False
+
+
 async def handshake_closes_its_socket():
     """`start_tls` closes the socket after an `Exception`, and `Cancelled` is none."""
     import httpcore

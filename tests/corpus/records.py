@@ -37,6 +37,7 @@ def swallowed(filename):
 LEAKED_SOCKET = "[leaked resource] a socket was left open"
 LEFT_DIRECTORY = failed("the directory was left behind")
 LOST_CONNECTION = failed("the pool has lost its connection")
+STILL_ACTIVE = failed("it is still active")
 SPARE_PERMITS = failed("semaphore released too many times", "ValueError")
 
 BUGS = [
@@ -261,6 +262,8 @@ OPEN_BUGS = {
     ("httpcore", "handshake_closes_its_socket"): LEAKED_SOCKET,
     ("httpcore", "http2_survives_a_request"): SPARE_PERMITS,
     ("httpcore2", "http2_survives_a_request"): SPARE_PERMITS,
+    ("httpcore", "http2_goes_idle"): STILL_ACTIVE,
+    ("httpcore2", "http2_goes_idle"): STILL_ACTIVE,
     ("trio-websocket", "client_closes"): LEAKED_SOCKET,
 }
 

@@ -69,6 +69,16 @@ async def http2_survives_a_request(trial):
         await assert_usable(pool, url)
 
 
+async def http2_goes_idle(trial):
+    pool = open_pool(http1=False, http2=True)
+    async with serving(answer_http2) as port, pool:
+        url = f"http://{HOST}:{port}"
+        await pool.request("GET", url)
+        with trial.cancellable():
+            await pool.request("GET", url)
+        assert all(each.is_idle() for each in pool.connections), "it is still active"
+
+
 async def handshake_closes_its_socket(trial):
     server_context, client_context = tls_contexts()
 
