@@ -207,9 +207,9 @@ def in_a_users_wrapper(httpx, inner):
     return Wrapper()
 
 
-@pytest.mark.parametrize("losers", [105, pytest.param(1000, marks=pytest.mark.slow)])
-async def test_the_server_sees_each_loser_leave_and_requests_go_on(httpx, losers):
-    seen, gone = set(), trio.Semaphore(0)
+@pytest.mark.slow
+async def test_the_server_sees_each_loser_leave_and_requests_go_on(httpx):
+    losers, seen, gone = 1000, set(), trio.Semaphore(0)
 
     async def handler(request):
         if request.query in seen:
@@ -273,6 +273,7 @@ async def test_a_body_that_came_and_was_not_read_gives_its_window_back(httpx):
                 await client.get("/")
 
 
+@pytest.mark.slow
 async def test_cancellations_at_any_tick_hurt_no_other_request(httpx):
     rng, numbers, answered = random.Random(0), iter(range(150)), []
 

@@ -16,6 +16,8 @@ from ..resilience.model_server import (
     serve_model,
 )
 
+pytestmark = pytest.mark.slow  # an SDK takes seconds to import
+
 
 @pytest.fixture(params=["openai", "anthropic"])
 def sdk(request):

@@ -184,6 +184,7 @@ queue_race = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @queue_race
 @pytest.mark.parametrize(
     ("ending", "point"),
@@ -342,6 +343,7 @@ async def test_only_a_request_at_risk_gets_a_watcher(connect, route):
         assert await watchers_of(client, 4) == 4
 
 
+@pytest.mark.slow
 @queue_race
 async def test_a_request_that_came_in_time_and_lost_its_place_is_cancelled(connect):
     """httpcore 1.0 promises one idle connection to all who come in the same tick."""

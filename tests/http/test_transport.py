@@ -353,6 +353,7 @@ async def test_a_call_that_ends_before_its_hedge_starts_one_task(
     assert len(tasks) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("has", "lacks"), [("httpx", "httpx2"), ("httpx2", "httpx")])
 def test_each_module_needs_only_its_own_library_and_names_its_extra(has, lacks):
     done = run_script(

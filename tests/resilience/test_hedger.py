@@ -86,6 +86,7 @@ async def test_a_batch_may_spend_all_that_it_earns(autojump_clock):
     assert hedger.statistics().hedges == 3 + 200 * 0.125  # half were still running
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from([0, 0.05, 0.3, 1.5]),
     st.sampled_from([0, 0.5, 2]),

@@ -35,6 +35,7 @@ def test_runs_on_several_threads_keep_the_books_whole():
     assert 0 < stats.wins <= stats.hedges <= 900 * 0.25 + 1
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_fork_waits_for_a_thread_that_is_inside_the_hedger():
     done = run_script("""

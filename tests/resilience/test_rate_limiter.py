@@ -18,6 +18,7 @@ from ..helpers import PATIENCE, posix_only, run_script
 from .attempts import run_virtual
 
 
+@pytest.mark.slow
 async def test_5000_waiters_are_served_in_order_at_the_rate(autojump_clock):
     limiter, arrived, served = RateLimiter(10), itertools.count(), []
 
@@ -196,6 +197,7 @@ def test_it_needs_trio():
         RateLimiter(1).acquire().send(None)
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.floats(0, 10), st.floats(0, 3), st.floats(0, 6)), max_size=25)
 )
@@ -350,6 +352,7 @@ def test_threads_share_one_rate():
     assert limiter.statistics().acquired == 60
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_forked_child_does_not_queue_behind_its_parent():
     done = run_script("""

@@ -295,15 +295,8 @@ async def test_a_safe_channel_and_a_memory_channel_are_streams(autojump_clock):
     assert (send.statistics().open_receive_channels, trio.current_time()) == (0, 3)
 
 
-@pytest.mark.parametrize(
-    "form",
-    [
-        form
-        if form is Source.manager_with_nursery
-        else pytest.param(form, marks=pytest.mark.slow)
-        for form in FORMS
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("form", FORMS)
 def test_cancelled_at_any_point_it_closes_what_it_opened(form):
     async def scenario(trial):
         sources = Source("x", 99), Source(OSError()), Source("a", 1, "B", 1, "c")

@@ -83,7 +83,13 @@ class Httpx:
         return "".join(each["delta"].get("content", "") for each in chunk["choices"])
 
 
-@pytest.fixture(params=[OpenAI, Anthropic, AnthropicRaw, Httpx])
+# An SDK takes seconds to import.
+SDKS = [
+    pytest.param(x, marks=pytest.mark.slow) for x in (OpenAI, Anthropic, AnthropicRaw)
+]
+
+
+@pytest.fixture(params=[*SDKS, Httpx])
 def api(request):
     return request.param
 
