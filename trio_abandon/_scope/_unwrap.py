@@ -19,7 +19,8 @@ def unwrap_failure() -> AbstractContextManager[None, None]:
     """Turn a `ScopeFailed` that leaves the ``with`` block into its earliest failure.
 
     A plain ``except`` and a framework's error handlers then match it. This looks
-    through nested scopes, and logs the other failures as warnings.
+    through nested scopes, and logs the other failures as warnings. A nested scope
+    counts as failing when it ends, which may be well after its first failure.
 
     If a `trio.Cancelled` came in one group with the `ScopeFailed`, the failure is
     raised alone, and the next checkpoint raises the cancellation again. A group that
