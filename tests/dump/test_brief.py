@@ -37,6 +37,7 @@ async def brief_of(names, async_fn=search):
     return [line for line in below(text, "'top'") if "subtask" in line]
 
 
+@pytest.mark.slow
 async def test_500_requests_at_different_stages_fit_on_one_screen(mock_clock):
     async def request(number):
         async with open_scope(name=f"request {number}", timeout=1 + number) as scope:

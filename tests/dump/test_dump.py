@@ -159,6 +159,7 @@ async def test_ten_thousand_tasks():
     assert text.count("subtask 'leaf'") == len(node["children"]) == 10_000
 
 
+@pytest.mark.slow
 async def test_nesting_deeper_than_the_recursion_limit():
     async def nest(depth):
         async with open_scope() as scope:

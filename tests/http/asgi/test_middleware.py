@@ -49,6 +49,7 @@ def test_it_says_that_it_needs_trio():
         asyncio.run(Exchange().run(respond))
 
 
+@pytest.mark.slow
 def test_it_imports_no_client_server_or_framework():
     done = run_script("""
         import sys, trio_abandon.asgi
@@ -366,6 +367,7 @@ def test_request_in_a_system_task_ends_with_the_run():
     assert exchange.token.cancelled
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_each_line_of_ours_comes_out_as_it_is():
     async def app(receive, send):
         with trio.CancelScope():
