@@ -1,5 +1,9 @@
 """The fixtures, in a pytest of their own that finds them by the entry point."""
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def run(pytester, source, *options):
     pytester.makepyfile(source)

@@ -220,6 +220,7 @@ def check(output, messages, expected):
     ]
 
 
+@pytest.mark.slow
 def test_a_suite_and_the_replay_of_one_failure(folder):
     output, messages = run_pytest(folder)
     check(output, messages, EXPECTED)
@@ -262,7 +263,8 @@ async def test_swept(trial):
         await trio.sleep(1)
     assert not block.cancelled_caught
 """)
-    output, messages = run_pytest(tmp_path, "-p", "no:trio")
+    left_out = "-pno:trio", "-pno:hypothesispytest", "-pno:xdist"
+    output, messages = run_pytest(tmp_path, *left_out)
     assert messages["test_own"] == "", output
     assert "[failed]" in messages["test_swept"]
 

@@ -329,6 +329,7 @@ def test_a_server_whose_listener_comes_from_the_standard_library():
     assert time.monotonic() - start < PATIENCE  # the clock did not wait for it
 
 
+@pytest.mark.slow
 def test_httpx():
     async def scenario(trial):
         async with server() as port:
@@ -368,6 +369,7 @@ def test_a_peer_on_an_older_thread():
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_socket_pair_and_a_subprocess():
     async def scenario(trial):
         ours, theirs = trio.socket.socketpair()
@@ -464,6 +466,7 @@ def test_the_clock_waits_for_an_executor_that_outlives_the_run():
 
 
 @posix_only
+@pytest.mark.slow
 def test_the_clock_waits_for_a_subprocess_to_connect():
     done = run_script("""
         import sys, trio
@@ -490,6 +493,7 @@ def test_a_listener_on_every_interface_is_in_the_run_too():
 
 
 @posix_only
+@pytest.mark.slow
 def test_the_clock_does_not_wait_for_a_socket_pair():
     # In a process of its own, since that rule needs one that has no children.
     done = run_script("""

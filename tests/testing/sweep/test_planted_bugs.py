@@ -80,6 +80,7 @@ def test_twenty_processes_give_one_report(found):
 
 
 @pytest.mark.parametrize("core", ["ctrace", "pytrace", "sysmon"])
+@pytest.mark.slow
 def test_coverage_and_the_sweep_both_see_everything(core, found, tmp_path):
     coverage = pytest.importorskip("coverage")
     if core == "sysmon" and not hasattr(sys, "monitoring"):

@@ -360,6 +360,7 @@ ENDLESS = """
 """
 
 
+@pytest.mark.slow
 def test_endless_runs_are_parked_and_the_process_goes_on():
     done = run_script(ENDLESS)
     assert (done.returncode, done.stderr) == (0, "")
@@ -380,6 +381,7 @@ def test_endless_runs_are_parked_and_the_process_goes_on():
 
 
 @posix_only
+@pytest.mark.slow
 def test_ctrl_c_stops_the_sweep_and_its_run():
     done = run_script("""
         import signal, threading, trio
@@ -403,6 +405,7 @@ def test_ctrl_c_stops_the_sweep_and_its_run():
     assert (done.returncode, done.stdout, done.stderr) == (0, "False False\n", "")
 
 
+@pytest.mark.slow
 def test_it_works_without_pytest():
     done = run_script("""
         import sys
@@ -498,6 +501,7 @@ def test_time_in_a_debugger_does_not_count(monkeypatch):
     assert sweep_cancellation(scenario).points == 1
 
 
+@pytest.mark.slow
 def test_a_loop_that_waits_in_real_time_is_endless_too():
     done = run_script("""
         import socket, trio
