@@ -4,6 +4,7 @@ Each client is a generator that yields a function to make one request with.
 """
 
 import contextlib
+import io
 import socket
 import ssl
 import urllib.parse
@@ -214,3 +215,26 @@ async def test_an_sdk_sends_no_retry_on_a_new_connection():
                 wait_on_abandon=PATIENCE,
             )
         assert (counts(), len(server.requests)) == ((0, 0, 0), 1)
+
+
+@slow
+def test_an_s3_transfer_without_threads():
+    import boto3
+    import botocore.config
+    from boto3.s3.transfer import TransferConfig
+
+    config = botocore.config.Config(retries={"total_max_attempts": 1})
+    session = boto3.Session("none", "none", region_name="us-east-1")
+    with running(Json) as backend, relay(backend.port) as server:
+        url = f"http://127.0.0.1:{server.port}"
+        client = session.client("s3", endpoint_url=url, config=config)
+        with contextlib.closing(client):
+            server.silent.set()
+            inline = TransferConfig(use_threads=False)
+            future = watched(
+                lambda: client.download_fileobj("b", "k", io.BytesIO(), Config=inline)
+            )
+            assert server.swallowed.wait(PATIENCE)
+            assert future.cancel()
+            assert server.hung_up.wait(PATIENCE)
+            settle()
