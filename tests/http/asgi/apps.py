@@ -172,7 +172,7 @@ def quart(probe):
     @app.websocket("/echo")
     async def echo():
         await websocket.send(await websocket.receive())
-        await websocket.receive()
+        await trio.sleep_forever()  # Quart cancels this when the client leaves
 
     @app.before_serving
     async def start():

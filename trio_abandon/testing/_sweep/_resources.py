@@ -170,6 +170,9 @@ class Resources:
         if not _beyond(self.left_open(), usual):
             return []
         gc.collect()  # an error's traceback often holds the last reference, in a cycle
+        # Without a GIL, a reference that it dropped to another thread's object counts
+        # until the next collection.
+        gc.collect()
         leaks = _beyond(self.left_open(), usual)
         for process in self._processes:
             if (
