@@ -285,14 +285,14 @@ def test_1000_stuck_calls_leave_no_thread_or_descriptor():
     """) == ["1000", "refused", "True"]
 
 
-def test_only_interrupt_sockets_installs_the_audit_hook_and_only_once():
+def test_only_interrupt_sockets_installs_the_audit_hooks_and_only_once():
     assert output("""
     sys.addaudithook(lambda event, args: event == "sys.addaudithook" and print("hook"))
     trio.run(abandon)
     print("asking")
     for _ in range(2):
         to_thread.submit(abs, 1, interrupt_sockets=True).result()
-    """) == ["asking", "hook"]
+    """) == ["asking", "hook", "hook"]
 
 
 @posix_only

@@ -15,7 +15,7 @@ from .tools import HAS_GIL, Server
 def direct_and_measured(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     # Tracers skip an audit hook unless it asks for them.
-    monkeypatch.setattr(_audit._audit, "__cantrace__", True, raising=False)
+    monkeypatch.setattr(_audit._HOOKS[0], "__cantrace__", True, raising=False)
     yield
     settle()
     assert (_audit._owners, _audit.workers) == ({}, {})

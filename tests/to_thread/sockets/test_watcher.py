@@ -8,6 +8,7 @@ import re
 import socket
 import sys
 import types
+import weakref
 
 import pytest
 
@@ -122,6 +123,16 @@ def test_no_python_code_runs_between_the_last_check_and_the_shutdown(
     assert disconnected(peer)
     settle()
     assert events[events.index("shut") - 1] == "checked"
+
+
+def test_the_audit_hooks_keep_no_event_s_arguments_alive(server):
+    blocked(server.receive).cancel()
+    settle()
+    argument = Gate()
+    reference = weakref.ref(argument)
+    sys.audit("tests.event", argument)
+    del argument
+    assert reference() is None
 
 
 @linux_only

@@ -9,12 +9,14 @@ descriptor would hold a connection open after the worker has closed it.
 from __future__ import annotations
 
 import errno
+import functools
 import inspect
 import itertools
 import socket
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from ..._cancel._token import CancelToken, TokenCancelled
@@ -169,7 +171,8 @@ def _install_hook() -> None:
     reset_in_child(_forget_workers, _install_lock)
     with _install_lock:
         if not _hook_installed:
-            sys.addaudithook(_audit)
+            for hook in _HOOKS:
+                sys.addaudithook(hook)
             _hook_installed = True
 
 
@@ -218,7 +221,7 @@ def _on_new_thread(function: object) -> None:
             worker.adopt(thread)
 
 
-_HANDLERS = {
+_HANDLERS: dict[str, Callable[[Any], None]] = {
     "socket.connect": _on_use,
     "http.client.send": _on_http_send,
     "socket.__new__": _on_new_socket,
@@ -227,7 +230,17 @@ _HANDLERS = {
 }
 
 
-def _audit(event: str, args: tuple[Any, ...]) -> None:
-    """Runs for every audit event in the process, and can never be removed."""
-    if event in _HANDLERS and workers:
-        _HANDLERS[event](args[0])
+def _property_for(handler: Callable[[Any], None]) -> property:
+    def on_event(_: object, args: tuple[Any, ...]) -> None:
+        if workers:
+            handler(args[0])
+
+    return property(fset=on_event)
+
+
+# A hook runs for every audit event in the process, and from Python 3.14 each `ctypes`
+# call is one. A Python function as the hook would let the worker take the GIL in the
+# middle of `Target.shut_down`. So the hooks are built-ins. The first sets the event as
+# an attribute, which calls its handler if it has one; the second drops what was set.
+_events = type("_Events", (), {k: _property_for(v) for k, v in _HANDLERS.items()})()
+_HOOKS = (functools.partial(setattr, _events), vars(_events).pop)
