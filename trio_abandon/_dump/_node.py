@@ -13,7 +13,10 @@ from ._text import format_tree, heading
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class DumpNode:
-    """What `dump` returns, and each of its descendants."""
+    """What `dump` returns, and each of its descendants.
+
+    Its attributes are the keys of `to_json`, which :doc:`dump` describes.
+    """
 
     kind: str
     name: str | None

@@ -35,8 +35,9 @@ class CancellationBug(AssertionError):
     #: ``"leaked thread"`` or ``"leaked resource"``; or, for a scenario that cannot be
     #: swept, ``"fails uncancelled"`` or ``"never cancellable"``.
     kind: str
-    #: The file and the line to look at first, or ``None`` if there is no such line.
+    #: The file to look at first, or ``None`` if there is no such place.
     filename: str | None
+    #: The line in that file, or ``None`` likewise.
     lineno: int | None
     #: The keyword arguments with which `sweep_cancellation` repeats just that run.
     replay: dict[str, Any]
