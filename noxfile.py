@@ -53,24 +53,24 @@ def coverage(session):
 
 @nox.session(python=PYTHONS)
 def tests(session):
-    """Run the README's tests on each supported Python that is installed."""
+    """Run every test on each supported Python that is installed."""
     _, *needs = EXTRAS["test"]
     if session.python.endswith("t"):  # psycopg has no such wheel, and uses libpq then
         needs = [need.removesuffix("[binary]") for need in needs]
     session.install("-e", ".[gateway,httpx,httpx2]", *needs)
-    session.run("python", "-m", "pytest", *session.posargs)
+    session.run("python", "-m", "pytest", "-m", "", *session.posargs)
 
 
 @nox.session
 def oldest(session):
-    """Run the README's tests on the lowest versions that users may install."""
+    """Run every test on the lowest versions that users may install."""
     needs = itertools.chain(PROJECT["dependencies"], *{**EXTRAS, "test": []}.values())
     lowest = [need.split(",")[0].replace(">=", "==") for need in needs if ">=" in need]
     # The lowest httpcore and httpx2 ask for different versions of h11.
     httpcore = lowest.pop([pin.startswith("httpcore") for pin in lowest].index(True))
     session.install("-e", ".[test]", *lowest)
     session.install("--no-deps", httpcore)
-    session.run("python", "-m", "pytest", *session.posargs)
+    session.run("python", "-m", "pytest", "-m", "", *session.posargs)
 
 
 @nox.session

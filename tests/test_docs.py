@@ -29,6 +29,7 @@ def examples():
             yield pytest.param(code, block["output"], id=f"{page.name}:{line}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "output"), list(examples()))
 def test_example(code, output, tmp_path):
     if re.search(r"^(async )?def test_", code, re.MULTILINE):

@@ -14,6 +14,8 @@ from trio_abandon import as_completed, hedge, open_scope, race, to_thread
 from ..helpers import ROOT
 from . import load
 
+pytestmark = pytest.mark.slow  # its server keeps real time
+
 FILES = 10_200
 
 
@@ -67,7 +69,6 @@ async def test_2_one_connection_is_dropped(get):
     assert await race(request, request) == "right"
 
 
-@pytest.mark.slow
 async def test_3_race_ten_thousand(port, enough_files):
     if not enough_files:
         pytest.skip(f"needs {FILES} open files")

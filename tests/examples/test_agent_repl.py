@@ -1,7 +1,11 @@
 import sys
 
+import pytest
+
 from tests.helpers import ROOT, posix_only
 from tests.to_thread.streams.tools import Terminal, run
+
+pytestmark = pytest.mark.slow
 
 REPL = [sys.executable, "-W", "error", ROOT / "docs" / "examples" / "agent_repl.py"]
 

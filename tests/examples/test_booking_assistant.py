@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from ..helpers import ROOT, run_python
 
 EXPECTED = {
@@ -25,6 +27,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow
 def test_each_request_ends_as_it_should():
     done = run_python(ROOT / "docs/examples/booking_assistant.py")
     assert (done.returncode, done.stderr) == (0, "")

@@ -11,6 +11,8 @@ from tests.helpers import PATIENCE, posix_only
 
 from .tools import ENV, Terminal, fill, program, run
 
+pytestmark = pytest.mark.slow
+
 ECHO = """
 try:
     while True:
