@@ -28,9 +28,9 @@ class Failures:
 
     def __init__(self) -> None:
         #: Whether anything has ever been added.
-        self.found = False
+        self.found: bool = False
         #: The block raises `ScopeFailed`, whatever the joiner would say.
-        self.fatal = False
+        self.fatal: bool = False
         #: A shortcut's bad argument, which the block raises ungrouped.
         self.bad_argument: Exception | None = None
         # In the order that they happened. A subtask's is kept under the subtask.

@@ -60,11 +60,11 @@ class Block:
         self.entered_at: Stack | None = None
         #: The task that is in the ``with``, for as long as it is.
         self.host: Task | None = None
-        self.cancelled = False
+        self.cancelled: bool = False
         self.analysis: SwallowAnalysis | None = None
         #: Virtual seconds from the cancellation to the exit.
-        self.delay = 0.0
-        self.cancelled_at = 0.0
+        self.delay: float = 0.0
+        self.cancelled_at: float = 0.0
         self._points = points
         self._before_cancel = before_cancel
         self._scope = trio.CancelScope()

@@ -68,7 +68,7 @@ class Slots:
         self.holders: set[LimitedCall] = set()
         self.queue: OrderedDict[LimitedCall, OnTurn] = OrderedDict()
         self.abandoned: set[LimitedCall] = set()
-        self.totals = Totals()
+        self.totals: Totals = Totals()
         # A lender and its borrower are both holders, of one slot.
         self._borrower_of: dict[LimitedCall, LimitedCall] = {}
         self._lender_of: dict[LimitedCall, LimitedCall] = {}

@@ -145,7 +145,7 @@ class SwallowAnalysis:
             follower.follow(event)
         trails = follower.trails.values()
         #: Whether any await raised the sweep's `trio.Cancelled`.
-        self.delivered = bool(trails)
+        self.delivered: bool = bool(trails)
         #: Each await that did, without repeats.
         self.raised_at: list[Stack] = []
         #: The type of each error that was being handled when one came, and where.
@@ -165,7 +165,7 @@ class SwallowAnalysis:
             latest = {each.task: each for each in swallowed}
             swallowed = [each for each in swallowed if latest[each.task] is not each]
         #: The handlers that swallowed one, the earliest first.
-        self.swallowed_at = [each.handler() for each in swallowed]
+        self.swallowed_at: list[Stack] = [each.handler() for each in swallowed]
 
 
 def _is_a_loss(error: BaseException) -> bool:
