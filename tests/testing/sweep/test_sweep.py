@@ -525,3 +525,34 @@ def test_a_loop_that_waits_in_real_time_is_endless_too():
                 print(bug.kind, bug.replay["only"])
     """)
     assert (done.stdout, done.stderr) == ("no exit 1\n", "")
+
+
+def test_a_line_tracer_such_as_coverage_changes_no_verdict():
+    """It shows trusted code handling a cancellation that we never saw raised."""
+    trusted = {"__name__": "trio.cleanup", "trio": trio}
+    source = """
+async def clean_up():
+    try:
+        await trio.sleep_forever()
+    except trio.Cancelled:
+        with trio.CancelScope(shield=True):
+            await trio.sleep(0.1)
+"""
+    exec(source, trusted)
+
+    def tracer(frame, event, arg):
+        return tracer
+
+    async def scenario(trial):
+        before = sys.gettrace()
+        sys.settrace(tracer)
+        try:
+            with trial.cancellable():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(trusted["clean_up"])
+                    await trio.sleep(1)
+                    nursery.cancel_scope.cancel()
+        finally:
+            sys.settrace(before)
+
+    assert sweep_cancellation(scenario).points > 1

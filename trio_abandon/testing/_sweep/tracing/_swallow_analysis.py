@@ -50,8 +50,9 @@ class _Trail:
     #: Whether an ``__exit__`` of Trio's or ours has it, and has not passed it on.
     in_trusted_exit = False
     #: Whether it last arrived in Trio or the standard library. Those may keep it: an
-    #: `ExitStack`, for one, drops an error when a later callback raises another.
-    in_plumbing = False
+    #: `ExitStack`, for one, drops an error when a later callback raises another. One
+    #: that was never seen to arrive anywhere has stayed in such code.
+    in_plumbing = True
     #: Whether another error was raised while it was being handled, and went on.
     replaced = False
     #: Whether the error that it had interrupted the handling of went on instead.

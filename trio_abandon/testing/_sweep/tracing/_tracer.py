@@ -144,6 +144,8 @@ class Tracer:
 
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "line":
+            if self._other is not None and is_plumbing(frame):
+                return  # only the other tracer asked for these lines
             if is_catching(frame):
                 self._catching = frame
                 return
