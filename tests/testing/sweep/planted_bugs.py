@@ -10,6 +10,7 @@ import json
 import sqlite3
 import sys
 import threading
+import time
 from contextlib import aclosing, asynccontextmanager, closing, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
@@ -116,6 +117,9 @@ async def leaked_subprocess(trial, fixed):
         try:
             await trio.sleep(1)  # blamed
             process.kill()
+            # Whether `wait` blocks would depend on the OS, and so would the points.
+            while process.poll() is None:
+                time.sleep(0.001)
             await process.wait()
         finally:
             if fixed:
