@@ -379,7 +379,10 @@ def test_a_socket_pair_and_a_subprocess():
                 nursery.start_soon(partial(trio.run_process, command, stdout=theirs))
                 assert await ours.recv(1) == b"!"
 
-    sweep(scenario)
+    report = sweep_cancellation(scenario, thread_wait=PATIENCE)
+    assert report.points >= 3
+    # A child that has ended before it is waited for takes a step off that run.
+    assert all("never came to their point" in each for each in report.warnings)
 
 
 @pytest.mark.parametrize("run_sync", [trio.to_thread.run_sync, to_thread.run_sync])
