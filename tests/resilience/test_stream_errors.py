@@ -253,7 +253,7 @@ async def test_an_error_that_comes_with_a_ctrl_c_is_kept(caplog, autojump_clock)
     assert (level, failure.exceptions) == ("WARNING", (error,))
 
 
-async def test_ctrl_c_can_land_in_the_users_code(autojump_clock):
+async def test_ctrl_c_can_land_in_the_users_code_until_it_closes(autojump_clock):
     protected = []
 
     def look(*_):
@@ -266,9 +266,19 @@ async def test_ctrl_c_can_land_in_the_users_code(autojump_clock):
         finally:
             look()
 
-    async with Hedger().stream(lambda: look() and stream(), ready=look):
+    @asynccontextmanager
+    async def manager():
         look()
-    assert protected == [False] * 5
+        yield stream()
+        look()
+
+    async def opener():
+        look()
+        return manager()
+
+    async with Hedger().stream(opener, ready=look):
+        look()
+    assert protected == [False] * 5 + [True]
 
 
 @pytest.mark.parametrize("kind", UNUSUAL_ERRORS)

@@ -10,6 +10,7 @@ import trio
 
 from trio_abandon import (
     CancelToken,
+    Hedger,
     Joiner,
     as_completed,
     gather,
@@ -86,6 +87,28 @@ async def use_options(ledger, discard):
     ledger.ended.append(scope.result())
 
 
+class Stream:
+    """Like an SDK's: its iterator does not close it."""
+
+    def __init__(self, ledger, discard):
+        self.value, self.discard = ledger.new_value(), discard
+
+    async def __aiter__(self):
+        yield "token"
+
+    async def close(self):
+        self.discard(self.value)
+
+
+@trio.lowlevel.enable_ki_protection
+async def use_stream(ledger, discard):
+    async def open_stream():
+        return trio.lowlevel.enable_ki_protection(lambda: Stream(ledger, discard))()
+
+    async with Hedger().stream(open_stream) as items:
+        assert await anext(items) == "token"
+
+
 class Interrupter:
     """A trace function that gives Trio's SIGINT handler the frame of one step.
 
@@ -150,6 +173,7 @@ DISCARDS = {
         (use_race, "mixed"),
         (use_race, "written in C"),
         (use_accept, "async"),
+        pytest.param(use_stream, "sync", marks=pytest.mark.slow),
         pytest.param(use_options, "sync", marks=pytest.mark.slow),
         pytest.param(use_gather, "sync", marks=pytest.mark.slow),
         pytest.param(use_map, "sync", marks=pytest.mark.slow),

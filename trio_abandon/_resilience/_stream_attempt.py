@@ -13,6 +13,7 @@ from trio.lowlevel import (
     checkpoint,
     checkpoint_if_cancelled,
     current_task,
+    disable_ki_protection,
     enable_ki_protection,
     reschedule,
     wait_task_rescheduled,
@@ -99,6 +100,7 @@ class StreamAttempt(Generic[T]):
         self._resume()
         self._receivers.wake_all()
 
+    @enable_ki_protection
     async def run(self) -> None:
         """Be the attempt's task. A failure is kept for `take_error`."""
         try:
@@ -118,7 +120,6 @@ class StreamAttempt(Generic[T]):
         finally:
             self._end()
 
-    @enable_ki_protection
     def _end(self) -> None:
         self._ended = True
         if self._error is not None and self._token is not None:
@@ -130,6 +131,7 @@ class StreamAttempt(Generic[T]):
             self._decided.set()
         self._receivers.wake_all()
 
+    @disable_ki_protection
     async def _read(self, iterator: AsyncIterator[T]) -> None:
         could_win = False
         while not self._stopped:

@@ -17,6 +17,7 @@ import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
 from .._util._checks import name_of
+from .._util._ctrl_c import await_interruptibly
 from .._util._errors import raise_as_is
 from .._util._log import logger
 
@@ -42,6 +43,8 @@ async def read_stream(
 
     If `open_fn` needs arguments, or gives something that is no stream, `refuse` gets
     the `TypeError`, and must cancel this call.
+
+    Call it under Ctrl-C protection, or an interrupt could skip the closing.
     """
     read_error = None
     cut_short = False
@@ -49,7 +52,7 @@ async def read_stream(
     # will shield the closing has to be entered before the stream is opened.
     with trio.CancelScope() as closing:
         try:
-            async with await _open(open_fn, refuse) as iterable:
+            async with _Opened(await _open(open_fn, refuse)) as iterable:
                 iterator = None
                 try:
                     if isinstance(iterable, AsyncIterable):
@@ -97,7 +100,7 @@ def without_cancelled(exc: BaseException | None) -> BaseException | None:
 
 async def _open(
     open_fn: Callable[[], object], refuse: Callable[[Exception], object]
-) -> AbstractAsyncContextManager[Any, Any]:
+) -> object:
     try:
         source = open_fn()
     except TypeError as error:
@@ -109,21 +112,27 @@ async def _open(
     if inspect.isawaitable(source) and not isinstance(
         source, AbstractAsyncContextManager
     ):
-        source = await source
-    if isinstance(source, AbstractAsyncContextManager):
-        return source
-    return _Closing(source)
+        return await await_interruptibly(lambda: source)
+    return source
 
 
-class _Closing:
-    def __init__(self, source: object) -> None:
+class _Opened:
+    """Enters and exits a source that is a context manager, and closes any other."""
+
+    def __init__(self, source: Any) -> None:
         self._source = source
+        self._is_manager = isinstance(source, AbstractAsyncContextManager)
 
     async def __aenter__(self) -> object:
+        if self._is_manager:
+            return await await_interruptibly(self._source.__aenter__)
         return self._source
 
-    async def __aexit__(self, *exc_info: object) -> None:
+    async def __aexit__(self, *exc_info: object) -> Any:
+        if self._is_manager:
+            return await self._source.__aexit__(*exc_info)
         await _close(self._source)
+        return None
 
 
 async def _close(source: object) -> None:
