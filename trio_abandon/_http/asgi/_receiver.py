@@ -50,7 +50,10 @@ class Receiver:
                 # a framework would cancel the handler itself, with no reason.
                 await checkpoint_if_cancelled()
                 return {"type": "http.disconnect"}
-            await (self._wait_for_change() if self._reading else self._read())
+            if self._reading:
+                await self._wait_for_change()
+            else:
+                await self._read()
         message = self._messages.popleft()
         self._bytes -= len(message.get("body", b""))
         self._notify()
