@@ -115,7 +115,7 @@ def main():
     logger = logging.getLogger("trio_abandon")
     logger.addHandler(ledger)
     logger.setLevel(logging.INFO)
-    sys.unraisablehook = ledger.problems.append
+    sys.unraisablehook = ledger.see_unraisable
 
     with backend() as url:
         trio.run(soak, "warm-up", 2000, url, ledger, Counter())
@@ -126,6 +126,7 @@ def main():
     print(f"seed {args.seed}, {seconds:.0f} s")
     for name, count in sorted(tally.items()):
         print(f"{name}: {count:,}")
+    print(f"Ctrl-Cs that CPython dropped in others' finalizers: {ledger.dropped}")
     print(f"values lost: {len(ledger.values)}\nerrors lost: {len(ledger.errors)}")
     problems = ledger.problems
     for name, old, new, spare in zip(
@@ -147,7 +148,8 @@ def main():
             f"values or errors were lost: {Counter(ledger.values.values())}"
         )
     if problems:
-        sys.exit("\n".join(map(str, problems[:20])))
+        kinds = Counter(map(str, problems)).most_common(20)
+        sys.exit("\n".join(f"{count} x {problem}" for problem, count in kinds))
 
 
 main()

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import sys
+import traceback
 
 import trio
 
@@ -25,6 +26,7 @@ class Ledger(logging.Handler):
         self.values = {}
         self.errors = {}
         self.problems = []
+        self.dropped = 0
 
     def value(self):
         number = next(self.numbers)
@@ -70,6 +72,16 @@ class Ledger(logging.Handler):
         if isinstance(error.__context__, Exception):
             self.see(error.__context__)  # Python prints it with the interrupt
         return True
+
+    def see_unraisable(self, args):
+        """Note an error in a finalizer. Ctrl-C may land in any that is not ours."""
+        frames = [frame for frame, _ in traceback.walk_tb(args.exc_traceback)]
+        modules = [frame.f_globals["__name__"] for frame in frames]
+        ours = any(module.startswith("trio_abandon") for module in modules)
+        if args.exc_type is KeyboardInterrupt and not ours:
+            self.dropped += 1
+        else:
+            self.problems.append(f"unraisable {args.exc_value!r} in {modules}")
 
     def handle(self, record):
         if record.exc_info:

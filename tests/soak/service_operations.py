@@ -159,6 +159,7 @@ class Exchange:
     def check(self):
         whole = self.sent == [200, b"abc"]
         refused = len(self.sent) == 2 and self.sent[0] in (503, 504)
-        broken_off = self.sent == [200] or (self.hangs_up and not self.sent)
+        # A client that has hung up is sent nothing more, even after a status.
+        broken_off = self.sent == [200] or (self.hangs_up and len(self.sent) < 2)
         if not (whole or refused or broken_off):
             self.client.ledger.problems.append(f"a request was answered {self.sent}")

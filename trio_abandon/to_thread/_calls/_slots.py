@@ -10,11 +10,12 @@ from __future__ import annotations
 
 import threading
 import time
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
+
+from ..._util._weak import WeakTable
 
 #: Guards every limiter's slots, the registry, and each call's state. It is never held
 #: around user code. It is reentrant because a finalizer can run at any allocation.
@@ -56,7 +57,7 @@ process_totals = Totals()
 #: For each worker that is waiting, the calls that it waits for, by the wait's key.
 _awaited: dict[LimitedCall, OrderedDict[object, LimitedCall]] = {}
 
-_every_limiter: weakref.WeakSet[Slots] = weakref.WeakSet()
+_every_limiter: WeakTable[Slots] = WeakTable()
 
 
 class Slots:
@@ -72,7 +73,7 @@ class Slots:
         # A lender and its borrower are both holders, of one slot.
         self._borrower_of: dict[LimitedCall, LimitedCall] = {}
         self._lender_of: dict[LimitedCall, LimitedCall] = {}
-        _every_limiter.add(self)
+        _every_limiter.add(id(self), self)
 
     def in_use(self) -> int:
         return len(self.holders) - len(self._lender_of)
@@ -190,7 +191,7 @@ def forget_parent() -> None:
     """In a forked child, whose parent's threads hold no slot and count for nothing."""
     _awaited.clear()
     process_totals.clear()
-    for slots in list(_every_limiter):
+    for slots in _every_limiter.values():
         slots.totals.clear()
         for call in list(slots.holders):
             slots.release(call)

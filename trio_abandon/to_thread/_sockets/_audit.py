@@ -15,34 +15,17 @@ import itertools
 import socket
 import sys
 import threading
-import weakref
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from ..._cancel._token import CancelToken, TokenCancelled
 from ..._util._fork import reset_in_child
+from ..._util._weak import WeakTable
 from ._frames import is_log_connect, is_socket
 from ._procfs import cpu_time
 
-T = TypeVar("T")
-
 #: Python 3.11 has no audit event for the start of a thread.
 SEES_THREAD_STARTS = sys.version_info >= (3, 12)
-
-
-class _WeakTable(Generic[T]):
-    """Unlike a `weakref.WeakValueDictionary`, safe to read while it changes."""
-
-    def __init__(self) -> None:
-        self._refs: dict[int, weakref.ref[T]] = {}
-
-    def add(self, key: int, value: T) -> None:
-        refs = self._refs
-        refs[key] = weakref.ref(value, lambda _: refs.pop(key, None))
-
-    def values(self, first_key: int = 0) -> list[T]:
-        found = [ref() for key, ref in self._refs.copy().items() if key >= first_key]
-        return [value for value in found if value is not None]
 
 
 #: The watched call that each thread is the worker of.
@@ -53,7 +36,7 @@ workers: dict[int, Worker] = {}
 _owners: dict[int, Worker] = {}
 
 #: The sockets that were made while a watched call ran, by serial number.
-_made: _WeakTable[socket.socket] = _WeakTable()
+_made: WeakTable[socket.socket] = WeakTable()
 _serials = itertools.count()
 
 _install_lock = threading.RLock()
@@ -65,8 +48,8 @@ class _Opened:
 
     def __init__(self) -> None:
         self.descriptors: set[int] = set()
-        self.sockets: _WeakTable[socket.socket] = _WeakTable()
-        self.threads: _WeakTable[threading.Thread] = _WeakTable()
+        self.sockets: WeakTable[socket.socket] = WeakTable()
+        self.threads: WeakTable[threading.Thread] = WeakTable()
         self.older_threads = set(
             map(id, () if SEES_THREAD_STARTS else threading.enumerate())
         )
