@@ -19,7 +19,7 @@ from trio_abandon import to_thread
 from ...helpers import PATIENCE, posix_only
 from ..tools import abandon, counts, settle, until
 from .backends import Echo, Json, MySql, model_server, relay, running
-from .tools import cancel_in_vain, watched
+from .tools import HAS_GIL, cancel_in_vain, watched
 
 pytestmark = posix_only
 
@@ -93,6 +93,8 @@ def with_psycopg(port, ca):
 
 
 def with_psycopg2(port, ca):
+    if not HAS_GIL:
+        pytest.skip("importing it would turn the GIL on for every later test")
     from psycopg2.pool import ThreadedConnectionPool
 
     def ask():
