@@ -378,3 +378,18 @@ def test_a_forked_child_does_not_queue_behind_its_parent():
         os._exit(0)
     """)
     assert (done.stdout, done.stderr) == ("7\n" * 3, "")
+
+
+async def test_try_acquire_passes_no_waiter_and_no_pause(autojump_clock, nursery):
+    limiter = RateLimiter(1, burst=2)
+    assert limiter._try_acquire()
+    nursery.start_soon(limiter.acquire, 2)
+    await trio.testing.wait_all_tasks_blocked()
+    assert not limiter._try_acquire()
+    await trio.sleep(1.5)
+    assert not limiter._try_acquire()
+    limiter.pause(5)
+    await trio.sleep(4)
+    assert not limiter._try_acquire()
+    await trio.sleep(1)
+    assert limiter._try_acquire()

@@ -187,6 +187,20 @@ class RateLimiter:
         finally:
             self._leave_queue(waiter)
 
+    @enable_ki_protection
+    def _try_acquire(self) -> bool:
+        """Take one token if that needs no wait, and passes no waiter and no pause."""
+        if self._process != process_id():
+            self._new_queue()
+        with self._lock:
+            now = Moment()
+            level = self._level(now)
+            if self._queue or self._paused_for() or level < 1:
+                return False
+            self._bucket = (level - 1, now)
+            self._acquired += 1
+            return True
+
     def _level(self, now: Moment) -> float:
         tokens, then = self._bucket
         level = tokens + now.since(then) * self._rate
