@@ -98,3 +98,14 @@ def test_without_pytest_trio(pytester):
     result.assert_outcomes(passed=2, failed=1)
     result.stdout.fnmatch_lines(["*assert 'busy' == 'idle'", "*Replay it with*"])
     result.stdout.no_fnmatch_line("*_sweep.py*")
+
+
+def test_a_run_that_does_not_use_us_imports_neither_us_nor_trio(pytester):
+    source = """
+        import sys
+
+        def test_unrelated(pytestconfig):
+            assert pytestconfig.pluginmanager.hasplugin("trio_abandon")
+            assert not {"trio", "trio_abandon", "outcome"} & set(sys.modules)
+    """
+    run(pytester, source, "-p", "no:trio").assert_outcomes(passed=1)

@@ -1,4 +1,9 @@
-"""The pytest plugin. Its hooks leave alone every test that is not marked ``sweep``."""
+"""The pytest plugin. Its hooks leave alone every test that is not marked ``sweep``.
+
+pytest imports this module in every run of every project that has us installed. So it
+stands outside the package, whose ``__init__`` imports Trio, and each function imports
+what it needs only once a test asks for it.
+"""
 
 from __future__ import annotations
 
@@ -6,26 +11,29 @@ import inspect
 import re
 import time
 from collections.abc import Iterator
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import pytest
 
-from ..to_thread._calls import _registry
-from ._places import render, thread_stack
-from ._stuck import StuckCall
-from ._sweep._options import THREAD_WAIT
-from ._sweep._trial import Trial
-from ._swept_test import SweptTest, parse_replay
+if TYPE_CHECKING:
+    from trio_abandon.testing import StuckCall, Trial
+    from trio_abandon.testing._swept_test import SweptTest
 
-_SWEPT = pytest.StashKey[SweptTest]()
+_SWEPT: pytest.StashKey[SweptTest] = pytest.StashKey()
 _HAS_OWN_MARK = pytest.StashKey[bool]()
 _WARNINGS = "sweep warnings"
+
+
+def _parse_replay(text: str) -> object:
+    from trio_abandon.testing._swept_test import parse_replay
+
+    return parse_replay(text)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("trio_abandon").addoption(
         "--sweep-replay",
-        type=parse_replay,
+        type=_parse_replay,
         metavar="seed=N,only=N",
         help="rerun one point of a sweep, as its failure printed it",
     )
@@ -46,6 +54,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         return
     # A project may have a mark or a fixture of its own under either name.
     if _SWEPT in item.stash or "_trio_abandon_trial" in item.fixturenames:
+        from trio_abandon.testing._swept_test import SweptTest
+
         item.stash[_SWEPT] = item.stash.get(_SWEPT, None) or SweptTest(item)
         item.stash[_SWEPT].prepare()
     elif (
@@ -83,7 +93,7 @@ def _trio_abandon_trial(request: pytest.FixtureRequest) -> Trial:
     if swept is None:
         message = "the fixture `trial` is for async tests with `@pytest.mark.sweep`"
         pytest.fail(message, pytrace=False)
-    return cast(Trial, swept.trial)
+    return cast("Trial", swept.trial)
 
 
 @pytest.fixture
@@ -94,6 +104,8 @@ def trial(_trio_abandon_trial: Trial) -> Trial:
 
 @pytest.fixture
 def _trio_abandon_stuck_call() -> Iterator[StuckCall]:
+    from trio_abandon.testing import StuckCall
+
     stuck = StuckCall()
     yield stuck
     stuck.release()
@@ -110,6 +122,10 @@ def stuck_call(_trio_abandon_stuck_call: StuckCall) -> StuckCall:
 @pytest.fixture
 def no_abandoned_threads(_trio_abandon_stuck_call: StuckCall) -> Iterator[None]:
     """Fail if a call that the test abandoned is still running a second after it."""
+    from trio_abandon.testing._places import render, thread_stack
+    from trio_abandon.testing._sweep._options import THREAD_WAIT
+    from trio_abandon.to_thread._calls import _registry
+
     earlier = set(_registry.snapshot())
     yield
     deadline = time.monotonic() + THREAD_WAIT
