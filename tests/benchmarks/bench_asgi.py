@@ -18,7 +18,7 @@ from starlette.routing import Route
 from trio_abandon import CancelToken
 from trio_abandon.asgi import CancelMiddleware
 
-from ..http.asgi.serving import client, connect, serving, with_lifespan
+from ..asgi.serving import client, connect, serving, with_lifespan
 from .harness import compare
 
 HEADERS = [("host", "localhost"), ("x-timeout-ms", "20000")]

@@ -1,1 +1,1 @@
-"""The hedged transport and the ASGI middleware. Uses `_resilience`."""
+"""The hedged transport. Uses `_resilience`."""

@@ -11,7 +11,7 @@ from trio.testing import wait_all_tasks_blocked
 from trio_abandon import CancelToken, cancel_reason
 from trio_abandon.asgi import CancelMiddleware, current_token
 
-from ...helpers import PATIENCE
+from ..helpers import PATIENCE
 from .exchange import body, start
 from .serving import (
     CHANGED,

@@ -16,10 +16,10 @@ from trio.lowlevel import checkpoint, current_statistics, currently_ki_protected
 from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
 from trio_abandon import CancelToken, dump, gather
-from trio_abandon._http.asgi._wait_detector import WaitDetector
+from trio_abandon._asgi._wait_detector import WaitDetector
 from trio_abandon.asgi import CancelMiddleware, current_token
 
-from ...helpers import Problems, run_script
+from ..helpers import Problems, run_script
 from .exchange import DISCONNECT, Exchange, body, respond, start, stuck, upload
 
 HEADER = {"timeout_header": "X-Timeout-Ms"}
@@ -377,7 +377,7 @@ def test_ctrl_c_at_each_line_of_ours_comes_out_as_it_is():
 
     def interrupt(frame, event, arg):
         nonlocal lines
-        if "_http" not in frame.f_code.co_filename:
+        if "_asgi" not in frame.f_code.co_filename:
             return None
         # Trio defers a Ctrl-C in protected code. One that comes as a `with` block is
         # entered or left is CPython's to lose.

@@ -12,7 +12,7 @@ from contextvars import copy_context
 import trio
 from trio.lowlevel import spawn_system_task
 
-from ..._util._errors import raise_as_is
+from .._util._errors import raise_as_is
 
 
 class SideTasks:

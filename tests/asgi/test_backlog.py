@@ -5,7 +5,7 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 from trio_abandon import dump
-from trio_abandon._http.asgi._backlog import PERIOD
+from trio_abandon._asgi._backlog import PERIOD
 from trio_abandon.asgi import CancelMiddleware, current_token
 
 from .exchange import Exchange, respond, stuck

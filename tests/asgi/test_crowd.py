@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ...helpers import ROOT, posix_only, run_python
+from ..helpers import ROOT, posix_only, run_python
 
 
 @posix_only

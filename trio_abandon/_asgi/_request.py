@@ -23,11 +23,11 @@ from trio.lowlevel import (
     wait_task_rescheduled,
 )
 
-from ..._cancel._cancellation import reason_text
-from ..._cancel._errors import cancel_reason
-from ..._cancel._latch import TrioListener
-from ..._cancel._token import CancelToken
-from ..._util._ctrl_c import await_interruptibly
+from .._cancel._cancellation import reason_text
+from .._cancel._errors import cancel_reason
+from .._cancel._latch import TrioListener
+from .._cancel._token import CancelToken
+from .._util._ctrl_c import await_interruptibly
 from ._backlog import current_backlog
 from ._hypercorn import stream_of
 from ._receiver import Receiver

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from ..._util._log import log_error
+from .._util._log import log_error
 from ._types import Message, Receive
 
 MAX_BYTES = 1 << 20

@@ -6,8 +6,8 @@ import math
 import re
 from typing import Any, final
 
-from ..._cancel._token import CancelToken
-from ..._util._checks import check_callable, check_number, check_type, require_trio
+from .._cancel._token import CancelToken
+from .._util._checks import check_callable, check_number, check_type, require_trio
 from ._request import Request
 from ._types import App, Message, Receive, Send
 

@@ -8,7 +8,7 @@ import trio
 
 from trio_abandon import TokenCancelled, asgi, cancel_reason, to_thread
 
-from ...helpers import PATIENCE
+from ..helpers import PATIENCE
 
 
 class Probe:

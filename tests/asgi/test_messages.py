@@ -6,7 +6,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from trio_abandon import CancelToken, cancel_reason
 
-from ...helpers import logged
+from ..helpers import logged
 from .exchange import DISCONNECT, Exchange, body, respond, start, stuck, upload
 
 PIECE = b"x" * 2**16

@@ -11,9 +11,9 @@ import trio
 from hypercorn.config import Config
 from hypercorn.trio import serve
 
-from ...helpers import PATIENCE
+from ..helpers import PATIENCE
 
-CHANGED = "Hypercorn's internals have changed: see _http/asgi/_hypercorn.py"
+CHANGED = "Hypercorn's internals have changed: see _asgi/_hypercorn.py"
 
 ON_HYPERCORN = [
     pytest.mark.usefixtures("no_server_errors"),
