@@ -1,4 +1,4 @@
-"""Fixtures that run a real PostgreSQL and Redis on loopback, and give their URLs.
+"""Fixtures that run a real PostgreSQL, Redis and nginx on loopback, and give URLs.
 
 A test that takes one is skipped where the program is missing, unless the environment
 has ``TRIO_ABANDON_REQUIRE_SERVERS=1``. Mark it ``@pytest.mark.servers``.
@@ -107,3 +107,49 @@ def redis_server(tmp_path_factory):
         stop=signal.SIGTERM,
     ) as port:
         yield f"redis://127.0.0.1:{port}"
+
+
+# Beyond the cache, these are the defaults: nginx 1.22 speaks HTTP/1.0 to its upstream.
+NGINX_CONF = """
+daemon off; master_process off; pid nginx.pid; error_log stderr notice;
+events {}
+http {
+    access_log off;
+    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
+    uwsgi_temp_path temp; scgi_temp_path temp;
+    proxy_cache_path cache keys_zone=cache:1m;
+    server {
+        listen 127.0.0.1:%(port)d;
+        add_header X-Cache $upstream_cache_status always;
+        location / {
+            proxy_pass http://127.0.0.1:%(upstream)d;
+            proxy_http_version %(version)s;
+            proxy_cache cache;
+        }
+    }
+}
+"""
+
+
+@pytest.fixture
+def nginx(tmp_path_factory):
+    """``nginx(port)`` starts a caching proxy for that port, and gives the proxy's URL.
+
+    Each response says in ``X-Cache`` whether it came from the cache.
+    """
+    program = find_program("nginx", "nginx", ["/usr/sbin"])
+
+    def start(upstream, version="1.0"):
+        folder = tmp_path_factory.mktemp("nginx")
+
+        def command_for(port):
+            fields = {"port": port, "upstream": upstream, "version": version}
+            (folder / "nginx.conf").write_text(NGINX_CONF % fields)
+            return [program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
+
+        # It logs its version once it listens.
+        proxy = serving(command_for, folder, ready=b"nginx/", stop=signal.SIGTERM)
+        return f"http://127.0.0.1:{running.enter_context(proxy)}"
+
+    with contextlib.ExitStack() as running:
+        yield start

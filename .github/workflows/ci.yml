@@ -17,6 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - run: sudo apt-get update -q && sudo apt-get install -qy nginx
       - run: bash .ci/run
       - run: python -m pip install nox
       - run: nox -s oldest
