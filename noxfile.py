@@ -74,6 +74,14 @@ def oldest(session):
 
 
 @nox.session
+def windows(session):
+    """Run every test on Windows CPython under Wine. It needs wine and micromamba."""
+    session.install("uv")
+    folder = session.create_tmp()
+    session.run("python", "-m", "tests.wine", folder, "-m", "", *session.posargs)
+
+
+@nox.session
 def lint(session):
     """Run ruff on all code, and strict mypy on the source."""
     session.install("-e", ".[httpx,httpx2]", "ruff", "mypy", "pytest")

@@ -1,0 +1,82 @@
+"""Run the tests on Windows CPython under Wine: ``python -m tests.wine FOLDER [ARGS]``.
+
+It needs ``wine``, ``micromamba`` and ``uv``. It builds the Python in FOLDER if that has
+none, installs the project into it, and passes ARGS to pytest.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+VERSION = "3.12"
+
+
+def run(*command, **options):
+    subprocess.run(command, check=True, stdin=subprocess.DEVNULL, **options)
+
+
+def create_python(home):
+    run(
+        *["micromamba", "create", "--yes", "--quiet", "--prefix", home],
+        *["--platform", "win-64", "--channel", "conda-forge", f"python={VERSION}"],
+    )
+    # micromamba puts pip here, as on Linux, and Wine would take this for `Lib`.
+    shutil.rmtree(home / "lib")
+    # `platform` asks WMI for the version, which Wine 8 cannot answer.
+    (home / "DLLs/_wmi.pyd").unlink()
+
+
+def install_project(home):
+    packages = home / "Lib/site-packages"
+    run(
+        *["uv", "pip", "install", "--quiet", "--target", packages],
+        *["--python-platform", "x86_64-pc-windows-msvc", "--python-version", VERSION],
+        *["--reinstall-package", "trio_abandon", f"{ROOT}[test]"],
+        "--link-mode=copy",  # so that the change below stays out of uv's cache
+    )
+    # At its start Trio compares two ways to get at a socket. Wine has only one.
+    backend = packages / "trio/_core/_io_windows.py"
+    backend.write_bytes(
+        backend.read_bytes().replace(
+            b"WSAIoctls.SIO_BSP_HANDLE_SELECT", b"WSAIoctls.SIO_BASE_HANDLE"
+        )
+    )
+
+
+def main(folder, arguments):
+    for program in ["wine", "micromamba", "uv"]:
+        if shutil.which(program) is None:
+            sys.exit(f"this needs {program} on PATH")
+    home = folder / "python"
+    environment = {
+        **os.environ,
+        "WINEPREFIX": str(folder / "prefix"),
+        "WINEDEBUG": "-all",
+        "WINEDLLOVERRIDES": "mscoree,mshtml=",  # or Wine asks to download them
+        "WINEPATH": f"Z:{home};Z:{home}/Library/bin",
+    }
+    if not home.exists():
+        create_python(home)
+        run("winecfg", "-v", "win10", env=environment)
+    install_project(home)
+    # Python under Wine cannot use a file or a terminal of Linux's as a standard stream.
+    with subprocess.Popen(
+        ["wine", home / "python.exe", "-m", "pytest", *arguments],
+        cwd=ROOT,
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    ) as tests:
+        tests.stdin.close()
+        while output := tests.stdout.read1():
+            sys.stdout.buffer.write(output)
+            sys.stdout.flush()
+    return tests.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]).resolve(), sys.argv[2:]))
