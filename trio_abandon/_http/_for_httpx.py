@@ -40,6 +40,8 @@ class HedgedTransport(
         max_attempts: The most attempts for one request, the first included.
         methods: The methods that are safe to send twice. Any other, and any request
             whose body is a stream, is sent once.
+        timeout_header: A header in which every attempt tells the server how many
+            milliseconds are left until the caller's Trio deadline.
     """
 
     _library = Library(httpx)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from functools import partial
 from types import TracebackType
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import trio
+
 from .._resilience._hedger import Hedger
-from .._util._checks import check_count, check_type
+from .._util._checks import check_count, check_type, require_trio
 from .._util._errors import safe_repr
 from ._exchange import Exchange
 from ._library import Library
@@ -32,6 +35,7 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
         hedger: Hedger | None = None,
         max_attempts: int = 2,
         methods: Iterable[str] = ("GET", "HEAD", "OPTIONS"),
+        timeout_header: str | None = None,
     ) -> None:
         library = self._library
         if not isinstance(transport, library.base_transport | None):
@@ -50,6 +54,14 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
         for method in methods:
             check_type("each of methods", method, str)
             self._methods.add(method.upper())
+        if timeout_header is not None:
+            check_type("timeout_header", timeout_header, str)
+            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", timeout_header, re.ASCII):
+                raise ValueError(
+                    "timeout_header must be the name of a header,"
+                    f" not {timeout_header!r}"
+                )
+        self._timeout_header: str | None = timeout_header
         self._transport: Any = (
             library.default_transport() if transport is None else transport
         )
@@ -61,7 +73,8 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
     async def handle_async_request(self, request: RequestT) -> ResponseT:
         """Send `request`, hedged if that is safe."""
         given: Any = request
-        send = partial(self._send_copy, given)
+        require_trio("HedgedTransport()")
+        send = partial(self._send_copy, given, trio.current_effective_deadline())
         new_request = partial(
             GuardedRequest, self._guard, send, given.extensions.get("trace")
         )
@@ -78,13 +91,15 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
             response = await new_request().send()
         return response
 
-    async def _send_copy(self, request: Any, trace: Trace) -> Any:
+    async def _send_copy(self, request: Any, deadline: float, trace: Trace) -> Any:
         # The transport under us may change its request, as a signing one does.
         # Not `copy.copy`, which goes through pickling's hooks and drops the body.
         own = object.__new__(type(request))
         vars(own).update(vars(request))
         own.headers = request.headers.copy()
         own.extensions = {**request.extensions, "trace": trace}
+        if self._timeout_header is not None:
+            _tell_time_left(own.headers, self._timeout_header, deadline)
         response = await self._transport.handle_async_request(own)
         if response.status_code in (429, 503):
             self._overload.note_refusal(response)
@@ -105,3 +120,13 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
     async def aclose(self) -> None:
         """Close the transport under this one."""
         await self._transport.aclose()
+
+
+def _tell_time_left(headers: Any, name: str, deadline: float) -> None:
+    """Set a header to the milliseconds until `deadline`, unless it asks for fewer."""
+    left = (deadline - trio.current_time()) * 1000
+    given = headers.get(name, "")
+    if re.fullmatch("[0-9]{1,12}", given) and int(given) <= left:
+        return
+    if left < 10**12 - 1:  # the most that `CancelMiddleware` reads
+        headers[name] = str(round(max(left, 1)))
