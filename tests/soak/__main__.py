@@ -139,9 +139,8 @@ def main():
         print(f"{name}: {old:,} before, {new:,} after")
         if new > old + spare:
             problems.append(f"{name} leaked")
-    if after[0] > threads or to_thread.statistics() != to_thread.CallStatistics(
-        0, 0, 0
-    ):
+    calls = to_thread.statistics()
+    if after[0] > threads or calls.running or calls.waiting or calls.abandoned:
         problems.append(f"workers are left: {to_thread.statistics()}")
     if ledger.values or ledger.errors:
         problems.append(

@@ -1,53 +1,37 @@
-"""Workers and done-callbacks that hold a slot while they wait for other calls."""
+"""A call lends its slot to one call of its own at a time."""
 
+import asyncio
 import concurrent.futures as cf
+import contextvars
 import functools
+import queue
+import random
 import sys
 import threading
+import weakref
 
 import pytest
 import trio
 
 from trio_abandon import to_thread
 from trio_abandon.to_thread import AbandonLimiter, submit
-from trio_abandon.to_thread._calls import _slots
 
 from ...helpers import PATIENCE
 from ..tools import Gate, Peak, counts, leaves_no_call, wait_for  # noqa: F401
 
+
+def wait_on_a_queue(future):
+    ended = queue.SimpleQueue()
+    future.add_done_callback(ended.put)
+    ended.get(timeout=PATIENCE)
+
+
 WAITS = {
     "result": lambda future: future.result(PATIENCE),
-    "exception": lambda future: future.exception(PATIENCE),
     "wait": lambda future: cf.wait([future], PATIENCE),
-    "as_completed": lambda future: next(cf.as_completed([future], PATIENCE)),
+    "polling": lambda future: wait_for(future.done),
+    "queue": wait_on_a_queue,
 }
-
-
-@pytest.fixture(autouse=True)
-def leaves_no_wait():
-    yield
-    wait_for(lambda: not _slots._awaited)
-
-
-def test_futures_still_tell_waiters_through_a_list():
-    class Spy(list):
-        def append(self, waiter):
-            steps.append("append")
-            super().append(waiter)
-
-        def remove(self, waiter):
-            steps.append("remove")
-            super().remove(waiter)
-
-    steps, future = [], cf.Future()
-    why = "CPython's Future._waiters has changed: see _Waiters in _calls/_future.py"
-    assert vars(future).get("_waiters") == [], why
-    assert type(vars(future).get("_condition")) is threading.Condition, (
-        "CPython's Future._condition has changed: see _calls/_future.py"
-    )
-    future._waiters = Spy()
-    cf.wait([future], 0)
-    assert steps == ["append", "remove"], why
 
 
 @pytest.mark.parametrize("how", WAITS)
@@ -90,45 +74,123 @@ def test_a_worker_that_fans_out_has_all_the_slots_and_no_more(slots):
     assert peak.most == slots
 
 
-def test_a_worker_that_does_not_wait_lends_nothing():
-    limiter, gate, inner = AbandonLimiter(1), Gate(), []
+def test_a_worker_lends_to_one_call_at_a_time_and_only_to_its_own():
+    limiter, go, gate, borrower = AbandonLimiter(1), Gate(), Gate(), Gate()
 
     def outer():
-        inner.append(submit(int, limiter=limiter))
-        with pytest.raises(TimeoutError):
-            inner[0].result(0)
+        go()
+        futures = [submit(job, limiter=limiter) for job in [borrower, int, int]]
         gate()
+        return futures
 
     future = submit(outer, limiter=limiter)
-    wait_for(lambda: gate.entered.is_set() or future.done())
-    seen = counts(limiter)
+    stranger = submit(int, limiter=limiter)
+    go.open()
+    assert gate.entered.wait(PATIENCE)
+    assert counts(limiter) == (2, 3, 0)
+    borrower.open()
+    wait_for(lambda: counts(limiter) == (1, 1, 0))
+    assert not stranger.done()
     gate.open()
-    assert (seen, future.result(PATIENCE), inner[0].result()) == ((1, 1, 0), None, 0)
+    assert not cf.wait([stranger, *future.result(PATIENCE)], PATIENCE).not_done
 
 
 def test_a_worker_lends_no_slot_of_another_limiter():
     limiter, gate = AbandonLimiter(1), Gate()
     submit(gate, limiter=limiter)
-    outer = submit(lambda: submit(int, limiter=limiter).result(PATIENCE))
-    wait_for(lambda: _slots._awaited or outer.done())
-    limiter.max_running = 1  # looks at the queue again
+    inner = submit(lambda: submit(int, limiter=limiter)).result(PATIENCE)
     seen = counts(limiter)
     gate.open()
-    assert (seen, outer.result(PATIENCE)) == ((1, 1, 0), 0)
+    assert (seen, inner.result(PATIENCE)) == ((1, 1, 0), 0)
 
 
-def test_a_wait_that_begins_last_at_the_top_of_a_chain_lends_too():
-    first, second = AbandonLimiter(1), AbandonLimiter(1)
+def test_calls_that_outlive_their_maker_borrow_from_the_one_above():
+    limiter, peak = AbandonLimiter(1), Peak()
 
     def middle():
-        return submit(int, limiter=first).result(PATIENCE)
+        return [submit(peak.work, n, limiter=limiter) for n in range(5)]
 
     def top():
-        future = submit(middle, limiter=second)
-        wait_for(lambda: _slots._awaited)
-        return future.result(PATIENCE)
+        futures = submit(middle, limiter=limiter).result(PATIENCE)
+        return [future.result(PATIENCE) for future in futures]
 
-    assert submit(top, limiter=first).result(PATIENCE) == 0
+    assert submit(top, limiter=limiter).result(PATIENCE) == [0, 1, 2, 3, 4]
+    assert peak.most == 1
+
+
+async def test_a_full_limiter_serves_workers_that_call_back_into_trio():
+    limiter, all_in, got = AbandonLimiter(3), threading.Barrier(3), []
+    call = functools.partial(to_thread.run_sync, limiter=limiter)
+
+    async def fan_out():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(call, got.append, 1)
+            nursery.start_soon(trio.to_thread.run_sync, trio.run, call, got.append, 2)
+
+    def outer():
+        all_in.wait(PATIENCE)
+        trio.from_thread.run(fan_out)
+
+    with trio.fail_after(PATIENCE):
+        async with trio.open_nursery() as nursery:
+            for _ in range(3):
+                nursery.start_soon(call, outer)
+    assert sorted(got) == [1, 1, 1, 2, 2, 2]
+
+
+def test_a_worker_lends_to_its_asyncio_loop_and_to_a_thread_with_its_context():
+    limiter = AbandonLimiter(1)
+
+    async def in_asyncio():
+        future = asyncio.wrap_future(submit(abs, -1, limiter=limiter))
+        return await asyncio.wait_for(future, PATIENCE)
+
+    def in_thread():
+        return submit(abs, -2, limiter=limiter).result(PATIENCE)
+
+    def outer():
+        with cf.ThreadPoolExecutor() as pool:
+            future = pool.submit(contextvars.copy_context().run, in_thread)
+            return asyncio.run(in_asyncio()), future.result()
+
+    assert submit(outer, limiter=limiter).result(PATIENCE) == (1, 2)
+
+
+def test_a_call_that_submits_its_successor_keeps_no_predecessor_alive():
+    limiter, gate, calls = AbandonLimiter(1), Gate(), []
+
+    def link(left):
+        calls.append(weakref.ref(to_thread._calls._call.current.call))
+        if len(calls) > 1:
+            wait_for(lambda: counts(limiter) == (1, 0, 0))
+        if left:
+            submit(link, left - 1, limiter=limiter)
+        else:
+            gate()
+
+    submit(link, 20, limiter=limiter)
+    assert gate.entered.wait(PATIENCE)
+    wait_for(lambda: sum(call() is not None for call in calls) < 8)
+    gate.open()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_trees_of_calls_end_and_give_every_slot_back(seed):
+    limiter, everything = AbandonLimiter(1 + seed % 3), []
+
+    def node(seed, depth):
+        rng, futures = random.Random(seed), []
+        for _ in range(rng.randrange(4) if depth < 4 else 0):
+            futures.append(submit(node, rng.random(), depth + 1, limiter=limiter))
+        everything.extend(futures)
+        for future in futures:
+            rng.choice([future.cancel, int, lambda f=future: f.result(PATIENCE)])()
+
+    roots = [submit(node, seed * 6 + n, 0, limiter=limiter) for n in range(6)]
+    wait_for(lambda: counts(limiter) == (0, 0, 0) and ", 0/" in repr(limiter))
+    assert all(each.cancelled() or not each.exception(0) for each in roots + everything)
+    slots = limiter._slots
+    assert not (slots._own_queues or slots._possible_lenders or slots._lender_of)
 
 
 def test_a_borrower_keeps_the_slot_of_a_lender_that_is_abandoned():

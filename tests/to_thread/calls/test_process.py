@@ -150,10 +150,10 @@ def test_a_forked_child_starts_with_empty_books():
         assert running.cancel() and waiting.cancel()  # and no hook runs
         assert to_thread.submit(abs, -1, limiter=limiter).result(30) == 1
         assert trio.run(to_thread.run_sync, abs, -1) == 1
-        print(*vars(to_thread.statistics()).values())
+        print(*list(vars(to_thread.statistics()).values())[:3])
     else:
         assert os.waitpid(pid, 0)[1] == 0
-        print(*vars(to_thread.statistics()).values())
+        print(*list(vars(to_thread.statistics()).values())[:3])
         peer.send(b"x")
         assert running.result(30) == b"x"
         waiting.result(30)

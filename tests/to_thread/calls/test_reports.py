@@ -1,11 +1,9 @@
 """The totals and the log lines that an operator sees."""
 
 import contextvars
-import copy
 import dataclasses
 import http.client
 import logging
-import pickle
 import signal
 import socket
 import sqlite3
@@ -61,15 +59,10 @@ async def test_the_totals_count_each_event_once():
     assert [now - then for now, then in zip(after, before, strict=True)] == [3, 1, 2]
 
 
-def test_the_totals_do_not_show_where_three_counts_are_expected():
-    stats, plain = CallStatistics(1, 2, 3, 4, 5, 6), CallStatistics(1, 2, 3)
-    assert (stats, hash(stats), totals(plain)) == (plain, hash(plain), (0, 0, 0))
-    assert repr(stats) == "CallStatistics(running=1, waiting=2, abandoned=3)"
-    assert dataclasses.astuple(stats) == tuple(vars(stats).values()) == (1, 2, 3)
-    for twin in [copy.copy(stats), pickle.loads(pickle.dumps(stats))]:
-        assert (twin, totals(twin)) == (stats, (4, 5, 6))
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        stats.total_started = 0
+def test_the_totals_are_fields_like_the_counts():
+    stats = CallStatistics(1, 2, 3, 4, 5, 6)
+    assert dataclasses.astuple(stats) == (1, 2, 3, *totals(stats)) == (1, 2, 3, 4, 5, 6)
+    assert stats != CallStatistics(1, 2, 3, 0, 0, 0)
 
 
 async def test_each_abandonment_is_one_line_in_the_callers_context(caplog):

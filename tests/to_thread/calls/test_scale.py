@@ -9,7 +9,6 @@ import pytest
 
 from trio_abandon import CancelToken, cancel_on_signals, to_thread
 from trio_abandon.to_thread import AbandonLimiter, submit
-from trio_abandon.to_thread._calls import _slots
 
 from ...helpers import PATIENCE
 from ..tools import Gate, leaves_no_call, settle, started, wait_for  # noqa: F401
@@ -24,31 +23,6 @@ def test_abandoned_calls_visits_the_threads_once(monkeypatch):
     for gate in gates:
         gate.open()
     assert (len(stacks), all(stacks), looks) == (10, True, [1])
-
-
-def test_one_wait_for_many_calls_looks_at_each_a_few_times():
-    class CountingSet(set):
-        def __contains__(self, call):
-            looks.append(None)
-            return super().__contains__(call)
-
-    limiter, looks, slow, futures = AbandonLimiter(3), [], Gate(), []
-    limiter._slots.holders = CountingSet()
-
-    def fan_out():
-        futures.extend(submit(job, limiter=limiter) for job in [slow, *[int] * 200])
-        return cf.wait(futures, PATIENCE)
-
-    future = submit(fan_out, limiter=limiter)
-    wait_for(lambda: _slots._awaited and all(each.done() for each in futures[1:]))
-    # Each time that one of these ends, the limiter looks for a worker that can lend.
-    others = [submit(gate := Gate(), limiter=limiter)]
-    others += [submit(int, limiter=limiter) for _ in range(200)]
-    gate.open()
-    assert not cf.wait(others, PATIENCE).not_done
-    slow.open()
-    assert not future.result(PATIENCE).not_done
-    assert len(looks) < 20 * 400
 
 
 @pytest.mark.parametrize("size", [500, pytest.param(50_000, marks=pytest.mark.slow)])

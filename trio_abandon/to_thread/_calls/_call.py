@@ -29,7 +29,7 @@ from ._hooks import NO_HOOKS, Hooks
 from ._interrupt import due_blocks, open_blocks
 from ._open_calls import OpenCalls
 from ._reports import abandonments, log_abandoned, may_be_lost_connection
-from ._slots import OnTurn, Slots, lock, process_totals
+from ._slots import OnTurn, Slots, lock, mark_context, process_totals
 from ._states import ABANDONED, ADMITTED, CLEANING, CLOSED, FINISHED, RUNNING, WAITING
 
 _NO_RESULT = (None, None)
@@ -38,8 +38,6 @@ _NO_RESULT = (None, None)
 class _Current(threading.local):
     #: The call that this thread is the worker of.
     call: Call | None = None
-    #: The call whose slot this thread still holds, while it runs done-callbacks.
-    finishing: Call | None = None
 
 
 current = _Current()
@@ -284,15 +282,23 @@ class Call:
         elif slots is not None and slots.queue:
             slots.serve()
 
+    def work_in_context(self, keep_slot: bool = False) -> None:
+        """`work`, for a thread that is in a copy of the caller's context."""
+        mark_context(self)
+        self.work(keep_slot)
+
     def _work_for_user(self) -> None:
         assert self.slots is not None
-        if (context := self.context) is not None:  # None once the call is closed
-            context.copy().run(self.work, True)
-        current.finishing = self
+        context = self.context  # None once the call is closed
         try:
-            self._deliver()
+            if context is None:
+                self._deliver()
+            else:
+                # The done-callbacks still hold the slot, so they can lend it too.
+                context = context.copy()
+                context.run(self.work_in_context, True)
+                context.run(self._deliver)
         finally:
-            current.finishing = None
             with lock:
                 self.slots.release(self)
             self.slots.serve()
@@ -317,7 +323,6 @@ class Call:
 
     def _leave_limiter(self) -> None:
         if self.slots is not None:
-            self.slots.queue.pop(self, None)
             self.slots.abandoned.discard(self)
             self.slots.release(self)
 
@@ -402,8 +407,3 @@ class Call:
             self.token._state.claim(Cancellation.now(self.reason, "os.fork()"))
         if self._sockets is not None:
             self._sockets.end()
-
-
-def current_holder() -> Call | None:
-    """The call whose slot this thread would waste by waiting."""
-    return current.call or current.finishing

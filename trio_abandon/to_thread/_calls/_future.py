@@ -15,8 +15,7 @@ from ..._cancel._cancellation import describe_origin
 from ..._cancel._token import TokenCancelled
 from ..._util._ctrl_c import HoldCtrlC, longest_lock_wait
 from ..._util._fork import reset_in_child
-from ._call import Call, current_holder
-from ._slots import begin_wait, end_wait
+from ._call import Call
 
 T = TypeVar("T")
 
@@ -34,7 +33,6 @@ class CallFuture(Future[T]):
         self._token = call.follows
         self._wait = wait
         self._wait_ends = math.inf
-        self._waiters = _Waiters(call)
         self.add_done_callback(_on_done)
 
     def _note_pending(self) -> None:
@@ -120,17 +118,10 @@ class CallFuture(Future[T]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        only_looks = timeout is not None and timeout <= 0
-        worker, key = None if only_looks else current_holder(), object()
         try:
-            if worker is not None:
-                begin_wait(worker, key, self._call)
             return self._wait_until(deadline)
         except CancelledError:
             pass
-        finally:
-            if worker is not None:
-                end_wait(worker, key)
         if self._call.abandoned:
             deadline = min(deadline, self._wait_ends)
             self._call.done.wait_until(deadline)
@@ -147,30 +138,6 @@ class CallFuture(Future[T]):
             except TimeoutError:
                 pass
         return super().exception(left)
-
-
-class _Waiters(list[Any]):
-    """`concurrent.futures.wait` and `as_completed` enter this list while they wait.
-
-    Nothing public tells a future of them, and a worker must lend its slot there too.
-    """
-
-    __slots__ = ("_call", "_workers")
-
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._workers: dict[object, Call] = {}
-
-    def append(self, waiter: object) -> None:
-        super().append(waiter)
-        if (worker := current_holder()) is not None:
-            self._workers[waiter] = worker
-            begin_wait(worker, (waiter, self._call), self._call)
-
-    def remove(self, waiter: object) -> None:
-        super().remove(waiter)
-        if (worker := self._workers.pop(waiter, None)) is not None:
-            end_wait(worker, (waiter, self._call))
 
 
 def _on_done(future: Future[T]) -> None:

@@ -21,8 +21,8 @@ class AbandonLimiter:
     gives its slot back at once and counts towards `max_abandoned` until its worker and
     hooks have ended. At that count, new and waiting calls raise `TooManyAbandoned`.
     Calls that are already running can still be abandoned, so there are fewer than
-    ``max_running + max_abandoned`` workers. Beyond those, a worker that waits for a
-    future of `submit` lets that call run in its place, so nesting cannot deadlock.
+    ``max_running + max_abandoned`` workers. Beyond those, each call lends its slot to
+    one call of its own at a time, so that nested calls cannot deadlock a full limiter.
 
     Either limit may be `math.inf`. One limiter serves any threads and Trio runs.
     """

@@ -21,11 +21,11 @@ from ..._util._checks import (
     require_trio,
 )
 from ..._util._errors import safe_repr
-from ._call import Call, current_holder
+from ._call import Call
 from ._hooks import make_hooks
 from ._limiter import AbandonLimiter, current_default_limiter
 from ._name import check_and_name
-from ._slots import TooManyAbandoned, begin_wait, end_wait, lock
+from ._slots import TooManyAbandoned, lock
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -100,7 +100,7 @@ async def run_sync(
     try:
         # Only Trio's own workers can use `trio.from_thread`.
         await trio.to_thread.run_sync(
-            call.work, abandon_on_cancel=True, limiter=slot, thread_name=name
+            call.work_in_context, abandon_on_cancel=True, limiter=slot, thread_name=name
         )
     except BaseException as exc:
         call.abandon(cancel_reason(exc) or type(exc).__name__, f"task {task.name!r}")
@@ -132,14 +132,7 @@ class _OwnSlot:
             if self._call.enter(self._on_turn):
                 return
             self._served: Latch[bool] = Latch()
-        worker = current_holder()  # this run may be inside one
-        try:
-            if worker is not None:
-                begin_wait(worker, self, self._call)
-            await self._served.wait()
-        finally:
-            if worker is not None:
-                end_wait(worker, self)
+        await self._served.wait()
         if self._refusal is not None:
             raise TooManyAbandoned(self._refusal)
         await checkpoint_if_cancelled()

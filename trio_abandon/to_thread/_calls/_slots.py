@@ -1,9 +1,14 @@
 """Who holds a limiter's slots, who waits for one, and who gets the next.
 
 A worker that waits for a call of its own would deadlock a full limiter: the call needs
-a slot, and every slot's holder may be waiting likewise. So a worker *lends* its slot to
-one call that it is waiting for, directly or through other workers. Only a worker that
-waits does so, which keeps the number of calls at work within the limit.
+a slot, and every slot's holder may be waiting likewise. There are too many ways to wait
+for us to tell whether a worker does. So the rule does not ask: **a call lends its slot
+to one call of its own at a time.** The borrower may lend it on, so the holders of one
+slot form a chain, and the call at its end always has a way forward.
+
+A call is another's own if it is made in that worker's context, or in any copy of it.
+That is how it is recognised across `trio.from_thread.run`, in an event loop that the
+worker runs, and through the workers of other limiters.
 """
 
 from __future__ import annotations
@@ -11,7 +16,8 @@ from __future__ import annotations
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -54,8 +60,10 @@ class Totals:
 
 process_totals = Totals()
 
-#: For each worker that is waiting, the calls that it waits for, by the wait's key.
-_awaited: dict[LimitedCall, OrderedDict[object, LimitedCall]] = {}
+#: The calls on whose behalf the current code runs, innermost first.
+enclosing_calls: ContextVar[tuple[LimitedCall, ...]] = ContextVar(
+    "trio_abandon.enclosing_calls", default=()
+)
 
 _every_limiter: WeakTable[Slots] = WeakTable()
 
@@ -73,28 +81,53 @@ class Slots:
         # A lender and its borrower are both holders, of one slot.
         self._borrower_of: dict[LimitedCall, LimitedCall] = {}
         self._lender_of: dict[LimitedCall, LimitedCall] = {}
+        # A nested call that has to wait is in `queue` like any other, and also in a
+        # queue of each holder that encloses it. It takes whichever turn comes first.
+        self._own_queues: dict[LimitedCall, OrderedDict[LimitedCall, None]] = {}
+        self._possible_lenders: dict[LimitedCall, list[LimitedCall]] = {}
         _every_limiter.add(id(self), self)
 
     def in_use(self) -> int:
         return len(self.holders) - len(self._lender_of)
 
     def request(self, call: LimitedCall, on_turn: OnTurn) -> bool:
-        """Give `call` a slot and return true, or queue it for `serve`, or refuse it."""
+        """Give `call` a slot and return true, or queue it for `serve`, or refuse it.
+
+        Call this in the context of whoever makes the call.
+        """
         if len(self.abandoned) >= self.max_abandoned:
             raise self._refuse(self._describe_stuck())
-        if self.queue or len(self.holders) - len(self._lender_of) >= self.max_running:
-            self.queue[call] = on_turn
-            return False
-        self.holders.add(call)
-        return True
+        if not self.queue and self.in_use() < self.max_running:
+            self.holders.add(call)
+            return True
+        lenders = [each for each in enclosing_calls.get() if each in self.holders]
+        for lender in lenders:
+            if lender not in self._borrower_of and lender not in self._own_queues:
+                self._lend(lender, call)
+                self.holders.add(call)
+                return True
+        self.queue[call] = on_turn
+        if lenders:
+            self._possible_lenders[call] = lenders
+            for lender in lenders:
+                self._own_queues.setdefault(lender, OrderedDict())[call] = None
+        return False
 
     def release(self, call: LimitedCall) -> None:
-        """Take back `call`'s slot, if it has one. Follow this with `serve`."""
+        """Take back `call`'s slot, or its place in the queue. Follow with `serve`."""
         self.holders.discard(call)
+        if self.queue:
+            self._own_queues.pop(call, None)
+            if call in self.queue:
+                self._dequeue(call)
         if self._lender_of:
-            if (borrower := self._borrower_of.pop(call, None)) is not None:
-                del self._lender_of[borrower]
-            if (lender := self._lender_of.pop(call, None)) is not None:
+            borrower = self._borrower_of.pop(call, None)
+            lender = self._lender_of.pop(call, None)
+            if borrower is not None and lender is not None:
+                self._lend(lender, borrower)  # close the gap in the chain
+            elif borrower is not None:
+                del self._lender_of[borrower]  # the slot is now the borrower's
+            elif lender is not None:
                 del self._borrower_of[lender]
 
     def serve(self) -> None:
@@ -109,9 +142,9 @@ class Slots:
                 if len(self.abandoned) >= self.max_abandoned:
                     why = why or self._describe_stuck()
                     refusal = self._refuse(why)
-                    _, on_turn = self.queue.popitem(last=False)
+                    on_turn = self._dequeue(next(iter(self.queue)))
                 elif (call := self._choose_next()) is not None:
-                    on_turn = self.queue.pop(call)
+                    on_turn = self._dequeue(call)
                     self.holders.add(call)
                     call.admit()
                 else:
@@ -127,13 +160,25 @@ class Slots:
     def _choose_next(self) -> LimitedCall | None:
         if self.in_use() < self.max_running:
             return next(iter(self.queue))
-        for lender in list(_awaited):
-            if lender in self.holders and lender not in self._borrower_of:
-                for call in _queued_behind(lender):
-                    if call.slots is self:
-                        self._borrower_of[lender], self._lender_of[call] = call, lender
-                        return call
+        for lender, own_queue in list(self._own_queues.items()):
+            if lender not in self._borrower_of:
+                call = next(iter(own_queue))
+                self._lend(lender, call)
+                return call
         return None
+
+    def _lend(self, lender: LimitedCall, borrower: LimitedCall) -> None:
+        self._borrower_of[lender] = borrower
+        self._lender_of[borrower] = lender
+
+    def _dequeue(self, call: LimitedCall) -> OnTurn:
+        for lender in self._possible_lenders.pop(call, ()):
+            own_queue = self._own_queues.get(lender)
+            if own_queue is not None:  # or else the lender has ended
+                del own_queue[call]
+                if not own_queue:
+                    del self._own_queues[lender]
+        return self.queue.pop(call)
 
     def _refuse(self, why: str) -> TooManyAbandoned:
         self.totals.refused += 1
@@ -150,46 +195,22 @@ class Slots:
         )
 
 
-def begin_wait(worker: LimitedCall, key: object, call: LimitedCall) -> None:
-    """Note that `worker`'s thread waits for `call`, and lend a slot if that helps."""
-    with lock:
-        _awaited.setdefault(worker, OrderedDict())[key] = call
-        limiters = {each.slots for each in (call, *_queued_behind(call))}
-    for slots in limiters:
-        if slots is not None:
-            slots.serve()
-
-
-def end_wait(worker: LimitedCall, key: object) -> None:
-    with lock:
-        if (calls := _awaited.get(worker)) is not None:
-            calls.pop(key, None)
-            if not calls:
-                del _awaited[worker]
-
-
-def _queued_behind(worker: LimitedCall) -> Iterator[LimitedCall]:
-    """The queued calls that `worker` waits for, directly or through other workers."""
-    todo, seen = [worker], {worker}
-    while todo:
-        calls = _awaited.get(todo.pop(), OrderedDict())
-        for _ in range(len(calls)):
-            key, call = next(iter(calls.items()))
-            slots = call.slots
-            if slots is not None and call in slots.queue:
-                yield call
-            elif slots is not None and call not in slots.holders:
-                del calls[key]  # it has ended: one wait for many would be quadratic
-                continue
-            elif call in _awaited and call not in seen:
-                seen.add(call)
-                todo.append(call)
-            calls.move_to_end(key)
+def mark_context(call: LimitedCall) -> None:
+    """From now on, the calls that are made in this context are `call`'s own."""
+    outer = enclosing_calls.get()
+    if outer:
+        # Leave out those that have ended. A call that submits its own successor would
+        # otherwise keep all its predecessors alive.
+        outer = tuple(
+            each
+            for each in outer
+            if each.slots is not None and each in each.slots.holders
+        )
+    enclosing_calls.set((call, *outer))
 
 
 def forget_parent() -> None:
     """In a forked child, whose parent's threads hold no slot and count for nothing."""
-    _awaited.clear()
     process_totals.clear()
     for slots in _every_limiter.values():
         slots.totals.clear()

@@ -49,8 +49,8 @@ def submit(
     ``result()`` and ``exception()`` that wait before they raise, within their own
     timeout.
 
-    The call keeps its slot until the future's done-callbacks have returned. A worker
-    that waits for the future lets the call run in its place, if the limiter is full.
+    The call keeps its slot until the future's done-callbacks have returned. On a full
+    limiter, a call that a worker makes borrows that worker's slot.
 
     Raises:
         TooManyAbandoned: The limiter is at ``max_abandoned``. A call that is refused
