@@ -3,6 +3,7 @@
 import asyncio
 import io
 import queue
+import sys
 import threading
 from functools import partial
 
@@ -121,6 +122,7 @@ def test_an_asyncio_task_beside_a_guest_run_is_told_the_same(use):
             started,
             run_sync_soon_threadsafe=asyncio.get_running_loop().call_soon_threadsafe,
             done_callback=done.set_result,
+            host_uses_signal_set_wakeup_fd=sys.platform == "win32",  # asyncio's does
         )
         scope = await started
         try:
