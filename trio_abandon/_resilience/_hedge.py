@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from trio.lowlevel import enable_ki_protection
 
 from .._cancel._token import CancelToken
-from .._scope._open_scope import open_scope
 from .._scope._tolerance import Tolerate
 from .._scope.shortcuts._race import race_rules
 from .._util._checks import check_number
@@ -39,9 +38,7 @@ async def hedge(
     """
     accept, tolerate = race_rules(async_fns, accept, tolerate)
     check_number("delay", delay)
-    pacer = Pacer(delay, accept, tolerate)
-    async with open_scope(
-        pacer, timeout=timeout, token=token, discard=discard
-    ) as scope:
-        await pacer.run(scope, async_fns)
-    return cast("T", scope.result())
+    winner: T = await Pacer(delay, accept, tolerate).race(
+        *async_fns, timeout=timeout, token=token, discard=discard
+    )
+    return winner

@@ -6,14 +6,14 @@ import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import TypeVar, cast, final
+from functools import partial
+from typing import TypeVar, final
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._cancel._token import CancelToken
 from .._scope._accept import Accept
-from .._scope._open_scope import open_scope
 from .._scope._tolerance import Tolerate
 from .._scope.shortcuts._race import race_rules
 from .._util._checks import call_hook, check_finite, check_hook, check_number
@@ -21,8 +21,7 @@ from .._util._log import log_error
 from ._hedger_state import HedgerState
 from ._hedger_state import HedgerStatistics as HedgerStatistics
 from ._pacer import Pacer
-from ._stream import StreamBlock
-from ._stream_source import OpenFn
+from ._stream import OpenFn, StreamBlock
 
 T = TypeVar("T")
 
@@ -116,15 +115,10 @@ class Hedger:
         once. A cancelled call starts nothing more, and spends only what it started.
         """
         accept, tolerate = race_rules(async_fns, accept, tolerate)
-        call = _HedgedCall(self._state, self._on_hedge, accept, tolerate)
-        try:
-            async with open_scope(
-                call, timeout=timeout, token=token, discard=discard
-            ) as scope:
-                await call.run(scope, async_fns)
-        finally:
-            call.close()
-        return cast("T", scope.result())
+        winner: T = await HedgedCall(self, accept, tolerate).race(
+            *async_fns, timeout=timeout, token=token, discard=discard
+        )
+        return winner
 
     def stream(
         self,
@@ -157,42 +151,43 @@ class Hedger:
             token: When it is cancelled, at any point of the block, the block raises
                 `TokenCancelled`.
         """
-        return StreamBlock(self.run, open_fns, ready, tolerate, timeout, token)
+        new_call = partial(HedgedCall, self)
+        return StreamBlock(new_call, open_fns, ready, tolerate, timeout, token)
 
 
-class _HedgedCall(Pacer):
+class HedgedCall(Pacer):
     """Paces one call within its hedger's budget, and tells the hedger how it went."""
 
     _began = _denied = _hedged = False
     _timed_since: float | None = None
 
     def __init__(
-        self,
-        state: HedgerState,
-        on_hedge: Callable[[int, Exception | None], object] | None,
-        accept: Accept | None,
-        tolerate: Tolerate,
+        self, hedger: Hedger, accept: Accept | None, tolerate: Tolerate
     ) -> None:
-        super().__init__(state.delay(), accept, tolerate)
-        self._state = state
-        self._on_hedge = on_hedge
+        super().__init__(hedger._state.delay(), accept, tolerate)
+        self.state = hedger._state
+        self._on_hedge = hedger._on_hedge
 
-    def claim_extra(self) -> bool:
-        claimed = self._state.claim_extra(self._denied)
+    def is_timed(self) -> bool:
+        """Whether the delay may be learned from this call's first attempt."""
+        return True
+
+    def claim_extra(self, *, free: bool = False) -> bool:
+        claimed = self.state.claim_extra(self._denied, free)
         self._denied |= not claimed
         return claimed
 
     def paused_for(self) -> float:
-        return self._state.paused_for()
+        return self.state.paused_for()
 
     def started(self, index: int, cause: Exception | None) -> None:
         if index == 0:
             self._began = True
-            if self._state.begin_call():
+            if self.state.begin_call() and self.is_timed():
                 self._timed_since = trio.current_time()
             return
         self._hedged |= cause is None
-        self._state.count_extra(is_failover=cause is not None)
+        self.state.count_extra(is_failover=cause is not None)
         if self._on_hedge is not None:
             try:
                 call_hook("on_hedge", self._on_hedge, index, cause)
@@ -204,10 +199,10 @@ class _HedgedCall(Pacer):
         if error is None:
             since = self._timed_since
             ran = None if since is None else trio.current_time() - since
-            self._state.count_success(index, ran)
+            self.state.count_success(index, ran)
         elif index == 0:
             self._timed_since = None  # a failure does not show how long answers take
 
     def close(self) -> None:
         if self._began:
-            self._state.end_call(self.delay, self._hedged, self.won)
+            self.state.end_call(self.delay, self._hedged, self.won)

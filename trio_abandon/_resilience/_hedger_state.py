@@ -19,7 +19,7 @@ _CALLS_PER_SAMPLE = 250
 
 # Trio runs on several threads may share a hedger. One lock serves all hedgers, so that
 # a fork can wait for it. It is reentrant because a signal handler may call `pause`.
-_lock = threading.RLock()
+lock = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -48,19 +48,20 @@ class HedgerState:
     def __init__(
         self, budget: float, burst: float, min_delay: float, max_delay: float
     ) -> None:
-        reset_in_child(_keep_all, _lock)
+        reset_in_child(_keep_all, lock)
         self._budget = Budget(budget, burst)
         self._estimate = DelayEstimate(_AIM * budget)
-        self._min_delay = min_delay
+        self.min_delay = min_delay
         self._max_delay = max_delay
+        self.learns_delay = min_delay < max_delay
         self._pause = Pause.lasting(0)
         self._calls = self._hedges = self._failovers = self._wins = self._denied = 0
 
     def delay(self) -> float:
-        return min(max(self._estimate.seconds, self._min_delay), self._max_delay)
+        return min(max(self._estimate.seconds, self.min_delay), self._max_delay)
 
     def statistics(self) -> HedgerStatistics:
-        with _lock:
+        with lock:
             return HedgerStatistics(
                 self._calls,
                 self._budget.running,
@@ -72,7 +73,7 @@ class HedgerState:
             )
 
     def pause(self, seconds: float) -> None:
-        with _lock:
+        with lock:
             if seconds > self._pause.remaining():
                 self._pause = Pause.lasting(seconds)
 
@@ -81,31 +82,31 @@ class HedgerState:
 
     def begin_call(self) -> bool:
         """Count a call, and say whether to time it."""
-        with _lock:
+        with lock:
             self._calls += 1
             self._budget.begin_call()
             return self._calls % (1 + self._budget.running // _CALLS_PER_SAMPLE) == 0
 
-    def claim_extra(self, denied_before: bool) -> bool:
-        with _lock:
-            if not self.paused_for() and self._budget.try_spend():
+    def claim_extra(self, denied_before: bool, free: bool) -> bool:
+        with lock:
+            if not self.paused_for() and (free or self._budget.try_spend()):
                 return True
             self._denied += not denied_before
             return False
 
     def count_extra(self, is_failover: bool) -> None:
-        with _lock:
+        with lock:
             self._failovers += is_failover
             self._hedges += not is_failover
 
     def count_success(self, index: int, first_attempt_ran: float | None) -> None:
-        with _lock:
+        with lock:
             self._wins += index > 0
             if first_attempt_ran is not None:
                 self._estimate.add(first_attempt_ran, answered=index == 0)
 
     def end_call(self, delay: float, hedged: bool, succeeded: bool) -> None:
-        with _lock:
+        with lock:
             self._budget.end_call()
             self._estimate.end_call(delay, hedged=hedged, succeeded=succeeded)
 

@@ -11,8 +11,10 @@ from typing import Any
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
+from .._cancel._token import CancelToken
 from .._scope._accept import Accept, check_accepted
 from .._scope._joiners import AnySuccessful
+from .._scope._open_scope import open_scope
 from .._scope._scope import Scope
 from .._scope._subtask import Subtask
 from .._scope._tolerance import Tolerate
@@ -26,9 +28,15 @@ class NoMoreAttempts(Exception):
     If it is tolerated, the attempts that are running go on, and one may still win.
     """
 
+    #: Whether `Replicas` counts it against the target, like any other failure.
+    blames_target = True
+
 
 class Pacer(AnySuccessful):
-    """Serves one call. A subclass limits and counts its attempts through four hooks."""
+    """Serves one call. A subclass limits and counts its attempts through hooks."""
+
+    #: A call that was refused an attempt asks again once it is later by this share.
+    patience = 1.0
 
     def __init__(self, delay: float, accept: Accept | None, tolerate: Tolerate) -> None:
         super().__init__(tolerate)
@@ -49,11 +57,39 @@ class Pacer(AnySuccessful):
         """The seconds for which `claim_extra` is sure to refuse."""
         return 0
 
+    def bind(self, index: int, async_fn: Callable[..., object]) -> Callable[[], object]:
+        """Give `async_fn` its arguments, just before it is called."""
+        return async_fn
+
     def started(self, index: int, cause: Exception | None) -> None:
         """An attempt was forked: on time, or in place of the failure `cause`."""
 
     def ended(self, index: int, error: Exception | None) -> None:
         """An attempt succeeded or failed before the scope stopped."""
+
+    def close(self) -> None:
+        """The race is over, however it ended."""
+
+    def release(self) -> None:
+        """The winner is done with too. For a stream, that is long after `close`."""
+
+    @enable_ki_protection
+    async def race(
+        self,
+        *async_fns: Callable[..., object],
+        timeout: float | None = None,
+        token: CancelToken | None = None,
+        discard: Callable[[Any], object] | None = None,
+    ) -> Any:
+        """Make the call, and return the winner's value."""
+        try:
+            async with open_scope(
+                self, timeout=timeout, token=token, discard=discard
+            ) as scope:
+                await self._fork_in_turn(scope, async_fns)
+        finally:
+            self.close()
+        return scope.result()
 
     def on_fork(self, subtask: Subtask[Any]) -> bool:
         self._indexes[subtask] = len(self._indexes)
@@ -62,7 +98,7 @@ class Pacer(AnySuccessful):
     def on_complete(self, subtask: Subtask[Any]) -> bool:
         self._end(self._indexes[subtask], subtask.exception())
         decided = super().on_complete(subtask)
-        # A lone attempt's success leaves nothing to cancel: `run` is about to return.
+        # A lone attempt's success leaves nothing to cancel: the body is about to end.
         return decided and not (len(self._indexes) == 1 and self.won)
 
     def _check_value(self, accept: Accept, index: int, value: object) -> bool:
@@ -91,8 +127,8 @@ class Pacer(AnySuccessful):
             self._to_replace.append(error)
         self._wakeup.wake_all()
 
-    async def run(
-        self, scope: Scope[Any], async_fns: Sequence[Callable[[], object]]
+    async def _fork_in_turn(
+        self, scope: Scope[Any], async_fns: Sequence[Callable[..., object]]
     ) -> None:
         """Be the scope's body: fork each function when its turn comes."""
         await checkpoint_if_cancelled()
@@ -102,7 +138,7 @@ class Pacer(AnySuccessful):
             accept = self._accept
             if accept is not None:
                 accept = partial(self._check_value, accept, index)
-            fork_one(scope, async_fn, index, accept)
+            fork_one(scope, self.bind(index, async_fn), index, accept)
             if len(self._indexes) == index:
                 return  # the scope has stopped
             cause = self._to_replace.popleft() if self._to_replace else None
@@ -135,5 +171,5 @@ class Pacer(AnySuccessful):
         if pause := self.paused_for():
             # Rounding can leave too little of a pause to move a virtual clock.
             return max(now + pause, math.nextafter(now, math.inf))
-        # Other calls refill the budget, so ask once this one is twice as late.
-        return now + (now - since or self.delay or math.inf)
+        # Other calls refill the budget, so it is worth asking again.
+        return now + self.patience * (now - since or self.delay or math.inf)
