@@ -280,3 +280,38 @@ def test_a_wait_on_the_main_thread_notices_a_signal_that_does_not_interrupt_it()
         thread.start()
         assert token.wait_cancelled_sync()  # a missed signal trips the hang guard
     thread.join()
+
+
+@pytest.mark.parametrize("first", ["SIGHUP", "SIGINT"])
+def test_a_closing_terminal_cancels_and_its_second_sighup_spares_the_cleanup(first):
+    done = run_script(f"""
+        import signal, trio_abandon
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        with trio_abandon.cancel_on_signals(token := trio_abandon.CancelToken()):
+            signal.raise_signal(signal.{first})
+            signal.raise_signal(signal.SIGHUP)
+            print(token.reason.name, flush=True)
+        signal.raise_signal(signal.SIGHUP)
+    """)
+    assert (done.returncode, done.stdout) == (-signal.SIGHUP, f"{first}\n")
+
+
+def test_sighup_is_left_to_nohup_and_to_a_program_that_reloads_on_it():
+    stop, reload, reloads = CancelToken(), CancelToken(), []
+    for handler in [signal.SIG_IGN, lambda *_: reloads.append(1)]:
+        with handling(signal.SIGHUP, handler), cancel_on_signals(stop):
+            assert signal.getsignal(signal.SIGHUP) is handler
+            signal.raise_signal(signal.SIGHUP)
+    with cancel_on_signals(reload, signal.SIGHUP), cancel_on_signals(stop):
+        signal.raise_signal(signal.SIGHUP)
+    assert (stop.reason, reload.reason, reloads) == (None, signal.SIGHUP, [1])
+
+
+def test_nested_default_blocks_take_one_sighup_each():
+    outer, inner = CancelToken(), CancelToken()
+    with handling(signal.SIGHUP, signal.SIG_DFL):
+        with cancel_on_signals(outer), cancel_on_signals(inner):
+            signal.raise_signal(signal.SIGHUP)
+            assert (inner.cancelled, outer.cancelled) == (True, False)
+            signal.raise_signal(signal.SIGHUP)
+            assert outer.cancelled

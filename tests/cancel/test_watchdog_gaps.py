@@ -1,5 +1,7 @@
 """Time in which we could not listen is no stall of the peer's."""
 
+import time
+
 import pytest
 import trio
 import trio.testing
@@ -93,3 +95,52 @@ async def test_on_the_systems_clock(seconds):
         async with stall_watchdog(token, seconds):
             await token.wait_cancelled()
     assert trio.current_time() - start >= seconds
+
+
+@pytest.fixture(params=["virtual", "system"])
+def either_clock(request, autojump_clock):
+    if request.param == "system":
+        request.getfixturevalue("clock")
+
+
+@pytest.mark.parametrize("pause", [0, 0.5, 3, 1000])
+async def test_the_count_starts_afresh_after_a_pause(either_clock, pause):
+    token = CancelToken()
+    async with stall_watchdog(token, 10) as watchdog:
+        await trio.sleep(9)
+        with watchdog.paused():
+            await trio.sleep(pause)
+        await token.wait_cancelled()
+    assert trio.current_time() == pytest.approx(9 + pause + 10)
+
+
+async def test_pauses_nest_and_overlap_and_end_on_an_error(either_clock):
+    async def pause(start, seconds):
+        await trio.sleep(start)
+        with pytest.raises(KeyError), watchdog.paused():
+            with watchdog.paused():
+                await trio.sleep(1)
+            await trio.sleep(seconds - 1)
+            raise KeyError
+
+    token = CancelToken()
+    async with stall_watchdog(token, 10) as watchdog, trio.open_nursery() as nursery:
+        nursery.start_soon(pause, 0, 50)
+        nursery.start_soon(pause, 40, 60)
+        await token.wait_cancelled()
+        assert trio.current_time() == pytest.approx(110)
+
+
+async def test_a_thread_can_pause_and_a_paused_watchdog_sets_no_timer(either_clock):
+    token = CancelToken()
+    async with stall_watchdog(token, 10) as watchdog:
+        pause = watchdog.paused()
+        pause.__enter__()
+        await trio.sleep(100)
+        await trio.to_thread.run_sync(time.sleep, 0.01)
+        assert trio.current_time() == 100
+        await trio.to_thread.run_sync(pause.__exit__)
+        await token.wait_cancelled()
+    assert trio.current_time() == pytest.approx(110)
+    with watchdog.paused():
+        assert token.reason == "stall-watchdog"

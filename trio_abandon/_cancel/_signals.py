@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import sys
 import threading
 from contextlib import AbstractContextManager
 from types import FrameType, MethodType
@@ -16,23 +17,34 @@ from .._util._fork import SignalsHeld, reset_in_child
 from ._cancellation import describe_origin
 from ._token import CancelToken
 
+#: What a process gets when its terminal is closed.
+if sys.platform == "win32":
+    _TERMINAL_CLOSED = signal.SIGBREAK  # also Ctrl-Break
+else:
+    _TERMINAL_CLOSED = signal.SIGHUP
+
 
 def cancel_on_signals(
     token: CancelToken, *signals: int
 ) -> AbstractContextManager[None, None]:
-    """Cancel `token` when one of `signals` arrives: by default SIGINT or SIGTERM.
+    """Cancel `token` when one of `signals` arrives.
+
+    The default is SIGINT, SIGTERM, and the signal of a closed terminal: SIGHUP, or on
+    Windows SIGBREAK. Unless you name it, a signal that is being ignored stays so, as
+    SIGHUP is under ``nohup``. So does a SIGHUP or SIGBREAK that the program handles
+    itself, for example to reload its settings.
 
     The reason is the `signal.Signals` member. A second signal meets the earlier
-    handler, so a second Ctrl-C still raises `KeyboardInterrupt`. The earlier handlers
-    are restored on exit, and in a forked child. A signal that is being ignored, as
-    SIGINT is in a shell's background job, stays so unless you name it.
+    handler, so a second Ctrl-C still raises `KeyboardInterrupt`. A second SIGHUP does
+    not end the process, since a closing terminal often sends two. The earlier handlers
+    are restored on exit, and in a forked child.
 
     It works with or without Trio, on the main thread only. With Trio, enter it inside
     `trio.run`, or else a second Ctrl-C skips your async cleanup.
     """
     check_type("token", token, CancelToken)
     members = []
-    for number in signals or (signal.SIGINT, signal.SIGTERM):
+    for number in signals or (signal.SIGINT, signal.SIGTERM, _TERMINAL_CLOSED):
         if not isinstance(number, int):
             raise TypeError(f"signals must be signal numbers, not {safe_repr(number)}")
         try:
@@ -44,6 +56,17 @@ def cancel_on_signals(
 
 #: The blocks that are open, oldest first.
 _open: list[_CancelOnSignals] = []
+
+
+def _has_another_use(member: signal.Signals, handler: object) -> bool:
+    """Whether a block that was given no signals leaves this one to `handler`."""
+    if handler is signal.SIG_IGN:
+        return True
+    if member is not _TERMINAL_CLOSED or handler is signal.SIG_DFL:
+        return False
+    # To many daemons SIGHUP means "reload". Only another block with the default
+    # signals is known to mean "stop" by it.
+    return not any(handler == block._handle and not block._named for block in _open)
 
 
 class _CancelOnSignals:
@@ -67,7 +90,7 @@ class _CancelOnSignals:
         _open.append(self)
         for member in self._signals:
             earlier = signal.getsignal(member)
-            if earlier is signal.SIG_IGN and not self._named:
+            if not self._named and _has_another_use(member, earlier):
                 continue
             # None is a handler that was installed from C and cannot be put back.
             self._earlier[member] = signal.SIG_DFL if earlier is None else earlier
@@ -89,6 +112,10 @@ class _CancelOnSignals:
         earlier = self._earlier[number]
         if callable(earlier):
             earlier(number, frame)
+        elif sys.platform != "win32" and number == signal.SIGHUP:
+            # When a terminal closes, the shell sends SIGHUP to its jobs, and the kernel
+            # sends another as the shell exits. Nobody is insisting: let cleanup finish.
+            pass
         elif earlier == signal.SIG_DFL:
             ours = signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
 from typing import final
 
@@ -14,6 +14,7 @@ from .._util._checks import check_number, check_type
 from .._util._clock import runs_in_real_time
 from ._background_task import BackgroundTask
 from ._cancellation import check_reason, describe_origin
+from ._latch import Latch
 from ._token import CancelToken
 
 _STEPS = 10
@@ -26,11 +27,46 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._clock = current_clock()
+        #: A latch for each open `paused` block, which is set when the block ends.
+        self._pauses: set[Latch[bool]] = set()
         self.feed()
 
     def feed(self) -> None:
         """Report progress. Safe from any thread, and harmless after the block."""
         self._last_fed = self._clock.current_time()
+
+    def paused(self) -> AbstractContextManager[None, None]:
+        """Count no time in a ``with`` block, in which the wait is not the peer's fault.
+
+        Use it while a slow reader or a user's approval is awaited::
+
+            async for chunk in reply:
+                with watchdog.paused():
+                    await client.send_all(chunk)
+
+        Blocks may nest or overlap, in any task or thread. The count starts afresh when
+        the last one ends, as after a `feed`. A token that is cancelled stays so.
+        """
+        return _Pause(self)
+
+
+class _Pause:
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
+        self._entered: list[Latch[bool]] = []
+
+    @enable_ki_protection
+    def __enter__(self) -> None:
+        ended = Latch[bool]()
+        self._entered.append(ended)
+        self._watchdog._pauses.add(ended)
+
+    @enable_ki_protection
+    def __exit__(self, *exc_info: object) -> None:
+        ended = self._entered.pop()
+        self._watchdog.feed()  # first: see the race in `_watch`
+        self._watchdog._pauses.remove(ended)
+        ended.set(True)
 
 
 def stall_watchdog(
@@ -39,8 +75,9 @@ def stall_watchdog(
     """Cancel `token` with `reason` once `seconds` pass without a ``feed()``.
 
     It cancels the token, not the block: pair it with `CancelToken.move_on_cancel`.
-    Time in which the process was suspended or the loop was blocked is no stall.
-    Errors leave the block ungrouped, and leaving it is a checkpoint.
+    Time in which the process was suspended or the loop was blocked is no stall, and
+    nor is time in a `Watchdog.paused` block. Errors leave the block ungrouped, and
+    leaving it is a checkpoint.
     """
     check_type("token", token, CancelToken)
     check_number("seconds", seconds)
@@ -67,17 +104,26 @@ class _StallWatchdog:
 
     async def _watch(self) -> None:
         watchdog = self._watchdog
-        if runs_in_real_time(watchdog._clock):
-            await self._count_silence()
-        else:
-            fed = None
-            while fed != watchdog._last_fed:
+        while True:
+            if runs_in_real_time(watchdog._clock):
+                fed = await self._count_silence()
+            else:
                 fed = watchdog._last_fed
                 await trio.sleep_until(fed + self._seconds)
+            # A thread may be leaving a pause right now. It feeds and then removes the
+            # pause, and we look in the opposite order, so we see at least one of the
+            # two. Otherwise the time of that pause could count as a stall.
+            pauses = watchdog._pauses.copy()
+            if not pauses and fed == watchdog._last_fed:
+                break
+            for ended in pauses:
+                await ended.wait()
         self._token._cancel(self._reason, self._origin)
 
-    async def _count_silence(self) -> None:
-        """Return after `seconds` of silence in which this process could have listened.
+    async def _count_silence(self) -> float:
+        """Wait for `seconds` of silence in which this process could have listened.
+
+        Returns the time of the feed that came before that silence.
 
         While the process is suspended or the loop is blocked, nobody can read from the
         peer and feed us. One long sleep would not show that, so take short ones: a step
@@ -100,7 +146,7 @@ class _StallWatchdog:
             fed = self._watchdog._last_fed
             silence = min(counted, now - fed) if fed > start else silence + counted
             if silence >= self._seconds:
-                return
+                return fed
 
     @enable_ki_protection
     async def __aexit__(
