@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from trio_abandon import CancelToken, TokenCancelled, cancel_reason, is_cancellation
+from trio_abandon._cancel._errors import Interrupted
 
 
 def raised_from(cause, **links):
@@ -41,3 +42,8 @@ def test_what_is_no_exception(ask):
     assert not ask(None)
     with pytest.raises(TypeError, match="exc must be a BaseException, not 1"):
         ask(1)
+
+
+def test_an_interrupted_socket_call_is_a_cancellation():
+    assert cancel_reason(Interrupted("deadline")) == "deadline"
+    assert is_cancellation(BaseExceptionGroup("", [Interrupted()]))

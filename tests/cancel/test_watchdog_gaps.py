@@ -101,6 +101,7 @@ async def test_on_the_systems_clock(seconds):
 def either_clock(request, autojump_clock):
     if request.param == "system":
         request.getfixturevalue("clock")
+    return autojump_clock
 
 
 @pytest.mark.parametrize("pause", [0, 0.5, 3, 1000])

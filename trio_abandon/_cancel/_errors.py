@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import trio
 
 from .._util._checks import check_type
@@ -9,11 +11,30 @@ from .._util._errors import safe_getattr
 from ._token import TokenCancelled
 
 
+class Interrupted(BaseException):
+    """Raised by a socket call in a worker abandoned with ``interrupt_sockets``.
+
+    Like `KeyboardInterrupt` it is no `Exception`. So a client cleans up, and neither
+    retries nor takes it for the end of the data. If you catch it, raise it again.
+    """
+
+    __module__ = "trio_abandon.to_thread"
+
+    def __init__(self, reason: object = None) -> None:
+        super().__init__(reason)
+        #: Why the call was abandoned, as the worker's ``current_token()`` has it.
+        self.reason: object = reason
+
+
+_Cancellation: TypeAlias = trio.Cancelled | TokenCancelled | Interrupted
+
+
 def is_cancellation(exc: BaseException) -> bool:
     """Tell whether `exc` only means "you were asked to stop".
 
-    That is `trio.Cancelled`, `TokenCancelled`, a group of only these, and an error
-    raised ``from`` one. A future that someone else cancelled is a failure.
+    That is `trio.Cancelled`, `TokenCancelled`, `to_thread.Interrupted`, a group of only
+    these, and an error raised ``from`` one. A future that someone else cancelled is a
+    failure.
     """
     return _checked_find(exc) is not None
 
@@ -33,7 +54,7 @@ def cancel_reason(exc: BaseException) -> object:
     return "unspecified" if reason is None else reason
 
 
-def _checked_find(exc: BaseException | None) -> trio.Cancelled | TokenCancelled | None:
+def _checked_find(exc: BaseException | None) -> _Cancellation | None:
     if exc is not None:  # as `Subtask.exception` gives when there is none
         check_type("exc", exc, BaseException)
     return find_cancellation(exc)
@@ -41,11 +62,11 @@ def _checked_find(exc: BaseException | None) -> trio.Cancelled | TokenCancelled 
 
 def find_cancellation(
     exc: BaseException | None, path: tuple[int, ...] = ()
-) -> trio.Cancelled | TokenCancelled | None:
+) -> _Cancellation | None:
     seen = set(path)  # `__cause__` can form a loop
     while exc is not None and id(exc) not in seen:
         seen.add(id(exc))
-        if isinstance(exc, (trio.Cancelled, TokenCancelled)):
+        if isinstance(exc, _Cancellation):
             return exc
         if isinstance(exc, BaseExceptionGroup):
             found = [find_cancellation(each, tuple(seen)) for each in exc.exceptions]

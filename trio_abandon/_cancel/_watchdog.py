@@ -144,7 +144,10 @@ class _StallWatchdog:
                 counted = planned if was_late else step / _STEPS
             was_late = is_late
             fed = self._watchdog._last_fed
-            silence = min(counted, now - fed) if fed > start else silence + counted
+            if fed >= start:
+                silence = min(counted, now - fed)
+            else:
+                silence += counted
             if silence >= self._seconds:
                 return fed
 
