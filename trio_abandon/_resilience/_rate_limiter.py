@@ -1,13 +1,14 @@
-"""`RateLimiter`: a fair token bucket."""
+"""`RateLimiter`: token buckets behind one fair queue."""
 
 from __future__ import annotations
 
 import math
 import threading
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import TracebackType
-from typing import final
+from typing import TypeAlias, final
 
 import trio
 from trio.lowlevel import (
@@ -19,17 +20,20 @@ from trio.lowlevel import (
 )
 
 from .._cancel._latch import Latch, TrioListener
-from .._util._checks import check_finite, check_number, require_trio
+from .._util._checks import check_finite, check_number, check_type, require_trio
 from .._util._clock import Moment, runs_in_real_time
 from .._util._fork import process_id
-from ._pause import Pause
 
-# Seconds. A caller who slept for exactly `retry_after` must not be refused again
+# Seconds. A caller who slept for exactly ``retry_after`` must not be refused again
 # over the rounding of the clock's floats.
 _ROUNDING = 1e-8
 
 # Seconds by which the system's timer is late, about.
 _TIMER_LAG = 0.001
+
+# Tokens, by the name of their bucket. A bucket that is left out counts as 0. The first
+# bucket is named "cost", after the argument that takes from it.
+Costs: TypeAlias = dict[str, float]
 
 
 class RateLimited(Exception):
@@ -50,7 +54,7 @@ class RateLimited(Exception):
 class RateLimiterStatistics:
     """The state of a `RateLimiter`."""
 
-    #: The tokens in the bucket, those that waiters are about to take included.
+    #: The tokens in the first bucket, those that waiters are about to take included.
     tokens: float
     #: The tasks inside `RateLimiter.acquire`.
     tasks_waiting: int
@@ -60,194 +64,329 @@ class RateLimiterStatistics:
     refused: int
 
 
+class Limits:
+    """The buckets that a user asked for, and the checks of amounts against them.
+
+    The shared limiter uses it too, so that both accept the same arguments.
+    """
+
+    def __init__(
+        self,
+        rate: float,
+        burst: float,
+        max_wait: float,
+        also: Mapping[str, tuple[float, float]] | None,
+    ) -> None:
+        check_finite("rate", rate, positive=True)
+        check_finite("burst", burst, positive=True)
+        check_number("max_wait", max_wait)
+        self.max_wait = max_wait
+        #: What ``max_wait`` becomes once a call is queued. Timers are late, and nobody
+        #: should lose a place in the queue over that.
+        self.longest_wait = 1.1 * max_wait + 0.02
+        #: Each bucket's rate and burst.
+        self.buckets = {"cost": (rate, burst)}
+        if also is None:
+            return
+        check_type("also", also, Mapping)
+        for name, pair in also.items():
+            check_type("each name in also", name, str)
+            if name == "cost":
+                raise ValueError("'cost' names the first bucket, so also cannot use it")
+            if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+                raise TypeError(f"also[{name!r}] must be (rate, burst), not {pair!r}")
+            check_finite(f"the rate of {name!r}", pair[0], positive=True)
+            check_finite(f"the burst of {name!r}", pair[1], positive=True)
+            self.buckets[name] = (pair[0], pair[1])
+
+    def check_costs(self, costs: Costs) -> None:
+        for name in costs:
+            if name not in self.buckets:
+                raise self._no_bucket(name)
+            cost, burst = costs[name], self.buckets[name][1]
+            check_number(name, cost)
+            if cost > burst:
+                raise ValueError(
+                    f"{name} must not exceed burst ({burst!r}), not {cost!r}"
+                )
+
+    def check_refunds(self, amounts: Costs) -> None:
+        for name, amount in amounts.items():
+            if name not in self.buckets:
+                raise self._no_bucket(name)
+            if isinstance(amount, bool) or not isinstance(amount, (int, float)):
+                raise TypeError(f"{name} must be a number, not {amount!r}")
+            if not -1e300 < amount < 1e300:
+                raise ValueError(f"{name} must be finite, not {amount!r}")
+
+    def _no_bucket(self, name: str) -> TypeError:
+        names = ", ".join(map(repr, self.buckets))
+        return TypeError(f"the limiter has no bucket named {name!r}, only {names}")
+
+
+class _Bucket:
+    __slots__ = ("burst", "queued", "rate", "tokens")
+
+    def __init__(self, rate: float, burst: float) -> None:
+        self.rate = rate
+        self.burst = burst
+        #: What it held at the limiter's last count. Below 0, it is in debt.
+        self.tokens = burst
+        #: What all the waiters will take from it.
+        self.queued: float = 0
+
+    def level_after(self, seconds: float) -> float:
+        level = self.tokens + seconds * self.rate
+        return level if level < self.burst else self.burst
+
+
 class _Waiter:
     """A place in the queue."""
 
-    __slots__ = ("cost", "wake")
+    __slots__ = ("costs", "wake")
 
-    def __init__(self, cost: float) -> None:
-        self.cost = cost
-        #: Set when it has reached the front, or when a pause begins while it is there.
+    def __init__(self, costs: Costs) -> None:
+        self.costs = costs
+        #: Set when it has reached the front, or when its wait changes there.
         self.wake: Latch[bool] | None = None
 
 
 @final
 class RateLimiter:
-    """A token bucket that serves its waiters strictly in order of arrival.
+    """Token buckets that serve their waiters strictly in order of arrival.
 
-    In any ``t`` seconds it hands out at most ``burst + rate * t`` tokens. ``async
-    with`` takes one on entry, and gives nothing back. One limiter serves any threads
-    and Trio runs.
+    In any ``t`` seconds a bucket hands out at most ``burst + rate * t`` tokens, and
+    what was refunded. For a provider that limits both requests and a model's tokens::
+
+        quota = RateLimiter(50, burst=10, also={"tokens": (20_000, 100_000)})
+
+        await quota.acquire(tokens=estimate)
+        reply = await ask_the_model()
+        quota.refund(tokens=estimate - reply.usage.total_tokens)
+
+    ``async with`` is ``acquire()`` on entry, and gives nothing back. One limiter serves
+    any threads and Trio runs. For several processes, see
+    `trio_abandon.redis.SharedRateLimiter`.
 
     Args:
-        rate: Tokens a second.
-        burst: The size of the bucket, which starts full.
+        rate: Tokens a second, for the first bucket.
+        burst: The size of that bucket. Every bucket starts full.
         max_wait: A call that would wait longer than this many seconds is refused at
-            once. That bounds the queue, at about ``rate * max_wait`` tokens. If a pause
-            or a busy loop holds the queue up later, those in it are refused then.
+            once. That bounds the queue, at about ``rate * max_wait`` tokens. If a
+            pause, a debt or a busy loop holds the queue up later, those in it are
+            refused then.
+        also: More buckets, as ``{name: (rate, burst)}``.
     """
 
+    # Only the waiter at the front pays, at the moment that it is let through. So a
+    # waiter is promised nothing: a cancellation has nothing to undo, and a refund, a
+    # pause or a new rate has only the front to wake.
+
     def __init__(
-        self, rate: float, *, burst: float = 1, max_wait: float = math.inf
+        self,
+        rate: float,
+        *,
+        burst: float = 1,
+        max_wait: float = math.inf,
+        also: Mapping[str, tuple[float, float]] | None = None,
     ) -> None:
-        check_finite("rate", rate, positive=True)
-        check_finite("burst", burst, positive=True)
-        check_number("max_wait", max_wait)
-        self._rate = rate
-        self._burst = burst
-        self._max_wait = max_wait
-        # Timers are late, and nobody should lose a place in the queue over that.
-        self._longest_wait = 1.1 * max_wait + 0.02
+        self._limits = Limits(rate, burst, max_wait, also)
+        self._buckets = {
+            name: _Bucket(*pair) for name, pair in self._limits.buckets.items()
+        }
+        self._counted = Moment()  # when the buckets and the pause were last updated
+        self._paused: float = 0  # the seconds of pause that were left then
         self._acquired = self._refused = 0
-        # The bucket held this many tokens at this moment. Only the waiter at the front
-        # changes it, and pays when it wakes: a cancellation has nothing to undo.
-        self._bucket = (burst, Moment())
-        self._pause: Pause | None = None
         self._new_queue()
 
     def _new_queue(self) -> None:
-        self._lock = threading.RLock()  # for the queue and the pause
+        self._lock = threading.RLock()  # for all of the limiter's state
         self._queue: OrderedDict[_Waiter, None] = OrderedDict()
-        self._waiting_cost: float = 0
+        for bucket in self._buckets.values():
+            bucket.queued = 0
         self._process = process_id()
+
+    def _locked(self) -> threading.RLock:
+        """The lock. A forked child first drops its parent's lock and waiters."""
+        if self._process != process_id():
+            self._new_queue()
+        return self._lock
 
     def __repr__(self) -> str:
         return (
-            f"<RateLimiter at {id(self):#x}, {self._rate:g} a second,"
+            f"<RateLimiter at {id(self):#x}, {self.rate:g} a second,"
             f" {len(self._queue)} waiting>"
         )
 
+    @property
+    def rate(self) -> float:
+        """The first bucket's tokens a second.
+
+        Any thread may set it. The new rate counts from that moment, also for those who
+        are waiting already.
+        """
+        return self._buckets["cost"].rate
+
+    @rate.setter
+    @enable_ki_protection
+    def rate(self, rate: float) -> None:
+        check_finite("rate", rate, positive=True)
+        with self._locked():
+            self._count()
+            self._buckets["cost"].rate = rate
+            self._wake_front()
+
     def statistics(self) -> RateLimiterStatistics:
         """Report ``tokens``, ``tasks_waiting``, ``acquired`` and ``refused``."""
-        if self._process != process_id():
-            self._new_queue()
-        tokens = max(self._level(Moment()), 0)
-        return RateLimiterStatistics(
-            tokens, len(self._queue), self._acquired, self._refused
-        )
+        with self._locked():
+            level = self._buckets["cost"].level_after(self._counted.age())
+            return RateLimiterStatistics(
+                max(level, 0), len(self._queue), self._acquired, self._refused
+            )
 
     @enable_ki_protection
     def pause(self, seconds: float) -> None:
-        """Hand out nothing for `seconds`, as a server's ``Retry-After`` asks.
+        """Hand out nothing for ``seconds``, as a server's ``Retry-After`` asks.
 
         ``max_wait`` counts the pause, also for those who are waiting already. A shorter
         pause never cuts a longer one short. Any thread may call this.
         """
         check_number("seconds", seconds)
-        if self._process != process_id():
-            self._new_queue()
-        with self._lock:
-            if seconds > self._paused_for():
-                self._pause = Pause.lasting(seconds)
+        with self._locked():
+            self._count()
+            if seconds > self._paused:
+                self._paused = seconds
                 self._wake_front()
 
     @enable_ki_protection
-    async def acquire(self, cost: float = 1) -> None:
-        """Wait for `cost` tokens, and take them.
+    def refund(self, /, cost: float = 0, **costs: float) -> None:
+        """Give tokens back: ``cost`` to the first bucket, and ``costs`` by name.
 
+        A bucket fills no further than its ``burst``. A negative amount is a debt, which
+        all later calls wait out, even those that take nothing from that bucket. Any
+        thread may call this.
+        """
+        costs["cost"] = cost
+        self._limits.check_refunds(costs)
+        with self._locked():
+            self._count()
+            for name, amount in costs.items():
+                bucket = self._buckets[name]
+                bucket.tokens = min(bucket.tokens + amount, bucket.burst)
+            self._wake_front()
+
+    @enable_ki_protection
+    async def acquire(self, /, cost: float = 1, **costs: float) -> None:
+        """Wait until every bucket can pay, and take from them all at one moment.
+
+        ``cost`` comes from the first bucket, and ``costs`` from those that they name.
         A cancelled call spends nothing, and those behind it move up.
 
         Raises:
             RateLimited: The wait would be longer than ``max_wait``.
-            ValueError: `cost` is above ``burst``, so it could never be met.
+            ValueError: A cost is above its bucket's ``burst``, so could never be met.
         """
-        check_number("cost", cost)
-        if cost > self._burst:
-            raise ValueError(
-                f"cost must not exceed burst ({self._burst!r}), not {cost!r}"
-            )
+        costs["cost"] = cost
+        self._limits.check_costs(costs)
         require_trio("RateLimiter.acquire()")
-        if self._process != process_id():  # the waiters are a parent process's
-            self._new_queue()
         give_up = math.inf
-        if self._max_wait != math.inf:
+        if self._limits.max_wait != math.inf:
             await checkpoint_if_cancelled()
-            give_up = trio.current_time() + self._longest_wait
-            if excess := self._excess_wait(cost):
-                # Or a caller that retries in a loop would freeze the queue ahead of it.
-                await cancel_shielded_checkpoint()
-                raise self._refusal(excess)
-        waiter = _Waiter(cost)
-        with self._lock:
-            turn = waiter.wake = Latch() if self._queue else None
-            self._queue[waiter] = None
-            self._waiting_cost += cost
+            give_up = trio.current_time() + self._limits.longest_wait
+        waiter = _Waiter(costs)
+        with self._locked():
+            excess = 0 if give_up == math.inf else self._excess_wait(costs)
+            if not excess:
+                turn = waiter.wake = Latch() if self._queue else None
+                self._queue[waiter] = None
+                for name in costs:
+                    self._buckets[name].queued += costs[name]
+        if excess:
+            # Or a caller that retries in a loop would freeze the queue ahead of it.
+            await cancel_shielded_checkpoint()
+            raise self._refusal(excess)
         try:
             if turn is not None:
                 await turn.wait()
             await checkpoint()
-            now = Moment()
-            level = self._level(now)
-            if level < cost or self._pause is not None:
-                await self._sleep_at_front(waiter, give_up)
-                now = Moment()
-                level = self._level(now)
-            self._bucket = (level - cost, now)
-            self._acquired += 1
+            if not self._try_to_pay(costs):
+                await self._pay_when_due(waiter, give_up)
         finally:
             self._leave_queue(waiter)
 
     @enable_ki_protection
     def _try_acquire(self) -> bool:
         """Take one token if that needs no wait, and passes no waiter and no pause."""
-        if self._process != process_id():
-            self._new_queue()
+        with self._locked():
+            return not self._queue and self._try_to_pay({"cost": 1})
+
+    def _count(self) -> None:
+        """Bring the buckets and the pause up to now, and onto this thread's clock."""
+        now = Moment()
+        elapsed = now.since(self._counted)
+        self._counted = now
+        for bucket in self._buckets.values():
+            bucket.tokens = bucket.level_after(elapsed)
+        if self._paused:
+            self._paused = max(self._paused - elapsed, 0)
+
+    def _try_to_pay(self, costs: Costs) -> bool:
         with self._lock:
-            now = Moment()
-            level = self._level(now)
-            if self._queue or self._paused_for() or level < 1:
+            self._count()
+            if self._paused:
                 return False
-            self._bucket = (level - 1, now)
-            self._acquired += 1
+            for name, bucket in self._buckets.items():
+                if bucket.tokens < costs.get(name, 0):
+                    return False
+            self._pay(costs)
             return True
 
-    def _level(self, now: Moment) -> float:
-        tokens, then = self._bucket
-        level = tokens + now.since(then) * self._rate
-        return level if level < self._burst else self._burst
+    def _pay(self, costs: Costs) -> None:
+        for name in costs:
+            self._buckets[name].tokens -= costs[name]
+        self._acquired += 1
 
-    def _paused_for(self) -> float:
-        pause = self._pause
-        return 0 if pause is None else pause.remaining()
+    def _wait_for(self, costs: Costs) -> float:
+        """The seconds until the slowest bucket will have handed out its part."""
+        elapsed = self._counted.age()
+        paused = max(self._paused - elapsed, 0)
+        refill: float = 0
+        for name, bucket in self._buckets.items():
+            missing = costs.get(name, 0) - bucket.level_after(elapsed + paused)
+            refill = max(refill, missing / bucket.rate)
+        return paused + refill
 
-    def _wait_for(self, cost: float) -> float:
-        """The seconds until `cost` tokens will have been handed out."""
-        paused = self._paused_for()
-        level = min(self._level(Moment()) + paused * self._rate, self._burst)
-        return paused + max(cost - level, 0) / self._rate
-
-    def _excess_wait(self, cost: float) -> float:
+    def _excess_wait(self, costs: Costs) -> float:
         """By how much a new call's wait would be too long, or 0."""
-        wait = self._wait_for(self._waiting_cost + cost)
-        if wait > self._max_wait + _ROUNDING:
-            return wait - self._max_wait
+        with_queue = {
+            name: bucket.queued + costs.get(name, 0)
+            for name, bucket in self._buckets.items()
+        }
+        wait = self._wait_for(with_queue)
+        if wait > self._limits.max_wait + _ROUNDING:
+            return wait - self._limits.max_wait
         if wait and self._queue and runs_in_real_time(current_clock()):
             # Each waiter wakes late. What a full bucket cannot hold by then is lost.
-            wait += len(self._queue) * max(
-                _TIMER_LAG - (self._burst - cost) / self._rate, 0
-            )
-        return max(wait - self._longest_wait, 0)
+            first = self._buckets["cost"]
+            room = (first.burst - costs["cost"]) / first.rate
+            wait += len(self._queue) * max(_TIMER_LAG - room, 0)
+        return max(wait - self._limits.longest_wait, 0)
 
     def _refusal(self, retry_after: float) -> RateLimited:
         with self._lock:
             self._refused += 1
         return RateLimited(retry_after)
 
-    async def _sleep_at_front(self, waiter: _Waiter, give_up: float) -> None:
-        """Sleep until `waiter` can pay, or refuse it if that is after `give_up`."""
-        now = Moment()
-        # From here on, count by this run's clock.
-        self._bucket = (self._level(now), now)
+    async def _pay_when_due(self, waiter: _Waiter, give_up: float) -> None:
+        """Sleep at the front and pay, or refuse if that would be after ``give_up``."""
         while True:
             with self._lock:
+                if self._try_to_pay(waiter.costs):
+                    return
                 wake = waiter.wake = Latch()
-                paused = self._paused_for()
-                self._pause = Pause.lasting(paused) if paused else None
-            wait = self._wait_for(waiter.cost)
-            if not wait:
-                return
+                wait = self._wait_for(waiter.costs)
             if trio.current_time() + wait > give_up:
-                raise self._refusal(max(wait - self._max_wait, 0))
+                raise self._refusal(max(wait - self._limits.max_wait, 0))
             with trio.move_on_after(wait) as sleep:
                 listener = TrioListener(wake, sleep.cancel)
                 try:
@@ -255,18 +394,29 @@ class RateLimiter:
                 finally:
                     listener.close()
             await checkpoint_if_cancelled()
-            if not wake.get():
-                return
+            # We race with a thread that brings a debt, a pause or a lower rate as the
+            # timer fires. It sets ``wake`` under the lock, so we either see that here, or
+            # have paid before its change.
+            with self._lock:
+                if not wake.get():
+                    # Trust the timer. Rounding may leave a bucket short by an amount
+                    # that is too small for the clock to wait for.
+                    self._count()
+                    self._paused = 0
+                    self._pay(waiter.costs)
+                    return
 
     def _leave_queue(self, waiter: _Waiter) -> None:
         with self._lock:
             if len(self._queue) == 1:
                 del self._queue[waiter]
-                self._waiting_cost = 0  # which sheds what rounding has left in the sum
+                for bucket in self._buckets.values():
+                    bucket.queued = 0  # which sheds what rounding has left in the sum
                 return
             was_front = next(iter(self._queue)) is waiter
             del self._queue[waiter]
-            self._waiting_cost -= waiter.cost
+            for name, cost in waiter.costs.items():
+                self._buckets[name].queued -= cost
             if was_front:
                 self._wake_front(direct=True)
 
