@@ -13,10 +13,10 @@ import trio.testing
 
 from trio_abandon import Hedger
 from trio_abandon._http import _http2
-from trio_abandon._http._grace import GRACE
+from trio_abandon._http._http2 import GRACE
 
 from ..helpers import PATIENCE, logged
-from .tools import URL, hedged, ticks
+from .tools import URL, hedged, in_a_wrapper, ticks
 
 
 class Request:
@@ -80,7 +80,7 @@ async def test_the_private_parts_of_httpcores_connection_are_there(httpx):
         assert not missing, "httpcore has renamed these: see _http/_http2.py"
         assert isinstance(connection._network_stream, _http2._WholeWrites), (
             "httpcore's trace events no longer come from the connection's"
-            " handle_async_request: see Http2Stream.find"
+            " handle_async_request: see find_caller"
         )
 
 
@@ -119,6 +119,7 @@ async def test_a_cancellation_as_the_connection_is_set_up(httpx, point):
     async def trace(event, info):
         if event.endswith(point):
             scope.cancel()
+            await ticks(1)
 
     async with connect(httpx, Request.respond) as client:
         with trio.CancelScope() as scope:
@@ -197,16 +198,6 @@ async def after(count, async_fn, *args):
     await async_fn(*args)
 
 
-def in_a_users_wrapper(httpx, inner):
-    class Wrapper(httpx.AsyncBaseTransport):
-        async def handle_async_request(self, request):
-            return await inner.handle_async_request(request)
-
-        aclose = staticmethod(inner.aclose)
-
-    return Wrapper()
-
-
 @pytest.mark.slow
 async def test_the_server_sees_each_loser_leave_and_requests_go_on(httpx):
     losers, seen, gone = 1000, set(), trio.Semaphore(0)
@@ -224,7 +215,7 @@ async def test_the_server_sees_each_loser_leave_and_requests_go_on(httpx):
             assert (await client.get(f"/?{number}")).text == "hello"
             await gone.acquire()
 
-    numbers, wrap = iter(range(losers)), partial(in_a_users_wrapper, httpx)
+    numbers, wrap = iter(range(losers)), partial(in_a_wrapper, httpx)
     async with connect(httpx, handler, 0, wrap) as client:
         async with trio.open_nursery() as nursery:
             for _ in range(5):

@@ -5,14 +5,15 @@ import time
 from email.utils import formatdate
 from functools import partial
 
+import httpx2
 import pytest
 import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
 from trio_abandon import Hedger
-from trio_abandon._http._read_ahead import LIMIT
-from trio_abandon._http._retry_after import pause_asked_for
+from trio_abandon._http._exchange import READ_AHEAD_LIMIT as LIMIT
+from trio_abandon._http._overload import pause_asked_for
 
 from ..helpers import PATIENCE, logged
 from .http_server import serve
@@ -36,17 +37,48 @@ async def test_a_refusal_waits_for_running_attempts_and_starts_none(
     assert (inner.starts, trio.current_time()) == ([9], 10)
 
 
-@pytest.mark.parametrize("status", [204, 304, 400, 404, 410, 428, 499, 600])
+@pytest.mark.parametrize("status", [204, 304, 399, 600])
 async def test_other_statuses_win_at_once(scripted, autojump_clock, status):
     response = await scripted((9, 200), (0, status)).client().get(URL)
     assert (response.status_code, trio.current_time()) == (status, 2)
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 404, 412, 422, 499])
+async def test_any_4xx_to_an_extra_attempt_is_a_refusal(
+    scripted, autojump_clock, status
+):
+    inner = scripted((9, 200), (0, status))
+    response = await inner.client(max_attempts=5).get(URL)
+    assert (response.text, inner.starts) == ("attempt 0", [0, 2])
+    assert inner.closed_each_once()
+
+
+async def test_a_4xx_to_the_first_attempt_is_an_answer(scripted, autojump_clock):
+    response = await scripted((3, 404), (9, 200)).client().get(URL)
+    assert (response.status_code, trio.current_time()) == (404, 3)
+
+
+@pytest.mark.parametrize("status", [502, 503, 504])
+async def test_x_should_retry_can_forbid_another_attempt(
+    scripted, autojump_clock, status
+):
+    no, yes = ("X-Should-Retry", "false"), ("X-Should-Retry", "true")
+    inner = scripted((0, status, no), (0, status, yes), (0, 200))
+    client = inner.client()
+    assert (await client.get(URL)).status_code == status
+    assert (await client.get(URL)).text == "attempt 2"
+
+    inner = scripted((9, 200), (0, status, no))
+    assert (await inner.client(max_attempts=3).get(URL)).text == "attempt 0"
 
 
 @pytest.mark.parametrize(
     ("steps", "answer", "when"),
     [
         ([(3, 409), (5, 200)], 1, 7),
-        ([(3, 429), (5, 404)], 1, 7),
+        ([(3, 429), (5, 404)], 0, 7),
+        ([(9, 404), (0, 404)], 0, 9),
+        ([(1, "ConnectError"), (1, 404)], 1, 2),
         ([(9, 500), (0, 429)], 0, 9),
         ([(9, 503), (0, 429)], 0, 9),
         ([(3, 429), (5, 500)], 0, 7),
@@ -241,13 +273,16 @@ async def hedges_now(client, inner):
 
 
 @pytest.mark.parametrize("method", ["GET", "POST"])
-@pytest.mark.parametrize("status", [429, 503])
-async def test_retry_after_pauses_the_hedger(scripted, autojump_clock, method, status):
-    inner = scripted((0, status, ("Retry-After", "8")))
+@pytest.mark.parametrize("status", [429, 502, 503, 504, 529])
+@pytest.mark.parametrize("header", [("Retry-After", "8"), ("Retry-After-Ms", "8000")])
+async def test_retry_after_pauses_the_hedger(
+    scripted, autojump_clock, method, status, header
+):
+    inner = scripted((0, status, header))
     client = inner.client()
     response = await client.request(method, URL)
     assert (response.status_code, inner.starts) == (status, [0])
-    assert response.headers["retry-after"] == "8"
+    assert response.headers[header[0]] == header[1]
     assert [await hedges_now(client, inner) for _ in range(3)] == [False, False, True]
 
 
@@ -291,6 +326,18 @@ async def test_an_odd_retry_after_is_ignored_or_capped(
 
 
 @pytest.mark.parametrize(
+    ("milliseconds", "pause"), [("250", 0.25), ("0", 0), ("9" * 9, 60), ("soon", 7)]
+)
+def test_milliseconds_go_before_seconds(milliseconds, pause):
+    headers = httpx2.Headers({"retry-after": "7", "retry-after-ms": milliseconds})
+    assert pause_asked_for(headers) == pause
+
+
+def retry_after(value):
+    return pause_asked_for(httpx2.Headers({"retry-after": value.encode()}))
+
+
+@pytest.mark.parametrize(
     "value",
     [
         *["", " ", "0", "-5", "+5", "1e3", "1_0", "0x10", "inf", "nan", "5 s", "5, 6"],
@@ -302,7 +349,7 @@ async def test_an_odd_retry_after_is_ignored_or_capped(
     ],
 )
 def test_values_that_ask_for_no_pause(value):
-    assert pause_asked_for([value]) == 0
+    assert retry_after(value) == 0
 
 
 @pytest.mark.parametrize(
@@ -310,7 +357,7 @@ def test_values_that_ask_for_no_pause(value):
     [("7", 7), (" 007\t", 7), ("1.5", 1.5), ("Fri, 31 Dec 9999 23:59:59 -2359", 60)],
 )
 def test_values_that_ask_for_one(value, pause):
-    assert pause_asked_for([value]) == pause
+    assert retry_after(value) == pause
 
 
 @pytest.mark.parametrize(
@@ -323,7 +370,7 @@ def test_values_that_ask_for_one(value, pause):
 )
 def test_each_of_the_three_date_formats(write):
     start = time.time()
-    pause = pause_asked_for([write(start + 50)])
+    pause = retry_after(write(start + 50))
     assert 49 - (time.time() - start) <= pause <= 50
 
 
@@ -332,4 +379,4 @@ WORDS = ["Sun,", "06", "Nov", "2999", "06-Nov-99", "08:49", "1.2.3", "GMT", "-",
 
 @given(st.lists(st.sampled_from(WORDS) | st.text(max_size=4), max_size=7))
 def test_no_value_is_an_error(words):
-    assert 0 <= pause_asked_for([" ".join(words)]) <= 60
+    assert 0 <= retry_after(" ".join(words)) <= 60

@@ -250,18 +250,16 @@ async def test_attempts_get_their_own_request_with_the_callers_extensions(
 
 
 @pytest.mark.parametrize(
-    ("event", "waits"),
+    "event",
     [
-        ("proxy.start_tls.started", 1),
-        ("socks.setup_socks5_connection.started", 1),
-        ("http2.send_request_headers.started", 1),
-        ("http2.receive_remote_settings.started", 1),
-        ("http2.receive_response_headers.started", 0),
-        ("http11.receive_response_headers.started", 0),
+        "proxy.start_tls.started",
+        "socks.setup_socks5_connection.started",
+        "http2.receive_response_headers.started",
+        "http11.receive_response_headers.started",
     ],
 )
-async def test_only_a_fragile_step_delays_a_cancellation(
-    scripted, autojump_clock, event, waits
+async def test_no_wait_for_the_network_delays_a_cancellation(
+    scripted, autojump_clock, event
 ):
     async def stuck(request):
         await request.extensions["trace"](event, {})
@@ -269,7 +267,7 @@ async def test_only_a_fragile_step_delays_a_cancellation(
 
     with trio.move_on_after(0.5):
         await scripted((stuck, 200)).client().get(URL)
-    assert trio.current_time() == 0.5 + waits
+    assert trio.current_time() == 0.5
 
 
 async def test_slow_cleanup_in_one_call_holds_no_other_up(scripted, autojump_clock):

@@ -19,6 +19,18 @@ async def ticks(count):
         await trio.lowlevel.checkpoint()
 
 
+def in_a_wrapper(httpx, inner):
+    """A user's own transport, which hides the pool."""
+
+    class Wrapper(httpx.AsyncBaseTransport):
+        async def handle_async_request(self, request):
+            return await inner.handle_async_request(request)
+
+        aclose = staticmethod(inner.aclose)
+
+    return Wrapper()
+
+
 def script(httpx, *steps):
     """A transport that takes one step for each request.
 

@@ -1,1 +1,1 @@
-"""The hedged transport. Uses `_resilience`."""
+"""The hedged transport for httpx and httpx2. Uses `_resilience`."""

@@ -1,9 +1,23 @@
-"""`Exchange`: the attempts at one request, and which one's outcome the caller gets."""
+"""`Exchange`: the attempts at one request, and which one's outcome the caller gets.
+
+An attempt ends in one of four ways:
+
+- It brings an *answer*, which wins.
+- The server is *unavailable*, so the next attempt starts at once.
+- It is *refused*. Another attempt would add to the trouble, and one of ours may even
+  have caused it: a second request can pass a limit on concurrency, or repeat a nonce
+  or an idempotency key. So nothing more starts, but a running attempt may still win.
+- It raises an error that any attempt would, such as for a bad URL. The call fails.
+
+The hedger sees only successes and exceptions. So the response of a failed attempt is
+kept here, and is returned if nothing better comes, as it would be without hedging.
+"""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from types import ModuleType
 from typing import Any
 
 import trio
@@ -12,45 +26,75 @@ from trio.lowlevel import enable_ki_protection
 from .._resilience._hedger import Hedger
 from .._resilience._pacer import NoMoreAttempts
 from .._scope._discard import DISCARD_TIMEOUT, discard_value
-from .._scope._tolerance import Tolerate
 from .._util._ctrl_c import await_interruptibly
 from .._util._errors import raise_as_is
 from .._util._log import log_error
-from ._library import Library
-from ._pool_guard import GuardedRequest
+from ._pool import TracedRequest
 
-# Another attempt may reach a replica that is up.
-_UNAVAILABLE = frozenset({502, 503, 504})
+#: Reading a body ahead stops once it has more bytes than this.
+READ_AHEAD_LIMIT = 1024 * 1024
 
-# Another attempt would add to the trouble, and one of ours may even have caused it:
-# a second request can pass a limit on concurrency, or repeat an idempotency key.
-_REFUSED = frozenset({408, 409, 429, *range(500, 600)}) - _UNAVAILABLE
+
+class Library:
+    """The parts of httpx or httpx2 that we need. Each accepts only its own classes."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self.module = module
+        self.read_ahead: type[ReadAhead] = type(
+            "ReadAhead", (ReadAhead, module.AsyncByteStream), {}
+        )
+        # What another attempt might not meet. A bad URL or header would fail again.
+        self.transient_errors: tuple[type[Exception], ...] = (
+            module.TimeoutException,
+            module.NetworkError,
+            module.ProxyError,
+            module.RemoteProtocolError,
+        )
 
 
 class _Unavailable(Exception):
     """The failure of an attempt that another may replace."""
 
 
+def _failure_of(response: Any, is_extra: bool) -> Exception | None:
+    """What the hedger is to hear of a response. None if it is an answer."""
+    status = response.status_code
+    if status in (502, 503, 504):
+        if response.headers.get("x-should-retry") == "false":
+            return NoMoreAttempts(f"status {status}")
+        return _Unavailable(f"status {status}")
+    if status in (408, 409, 429) or 500 <= status < 600:
+        return NoMoreAttempts(f"status {status}")
+    if is_extra and 400 <= status < 500:
+        return NoMoreAttempts(f"status {status}")
+    return None
+
+
 class Exchange:
-    """Serves one call. `new_request` makes the request of one attempt."""
+    """Serves one call. Each attempt is ``send(new_request())``."""
 
     def __init__(
-        self, new_request: Callable[[], GuardedRequest], library: Library
+        self,
+        new_request: Callable[[], TracedRequest],
+        send: Callable[[TracedRequest], Awaitable[Any]],
+        library: Library,
     ) -> None:
         self._new_request = new_request
+        self._send = send
         self._library = library
         self._started = 0
-        self._running: dict[int, GuardedRequest] = {}  # by the attempt's number
+        self._running: dict[int, TracedRequest] = {}  # by the attempt's number
         self._errors: dict[int, Exception] = {}  # in the order of their ends
-        # Once an attempt is refused: the one whose outcome stands if none wins.
+        # Once an attempt is refused: the one whose outcome stands if none wins. It is
+        # the earliest that was running then, which a later one cannot have provoked.
         self._standing: int | None = None
         # A response that did not win, but may turn out to be the answer.
         self._kept: Any = None
 
     @enable_ki_protection
     async def run(self, hedger: Hedger, max_attempts: int) -> Any:
-        transient = self._library.transient_errors
-        tolerate: Tolerate = (_Unavailable, NoMoreAttempts, *transient)
+        """Return one response or raise one error, as plain httpx does."""
+        tolerate = (_Unavailable, NoMoreAttempts, *self._library.transient_errors)
         try:
             try:
                 return await hedger.run(
@@ -74,11 +118,13 @@ class Exchange:
     def _pick_error(self) -> Exception | None:
         """What a call with no winner raises, or None if it gives the kept response."""
         for error in self._errors.values():
-            if not issubclass(type(error), self._library.transient_errors):
+            if not isinstance(error, self._library.transient_errors):
                 return error
         if self._standing in self._errors:
             return self._errors[self._standing]
-        return [*self._errors.values()][-1] if self._kept is None else None
+        if self._kept is not None:
+            return None
+        return list(self._errors.values())[-1]
 
     def _log_errors_but(self, raised: BaseException | None) -> None:
         for error in self._errors.values():
@@ -95,13 +141,12 @@ class Exchange:
         try:
             if self._kept is not None:
                 await self._drop_kept()  # this attempt may need its pool slot
-            response = await request.send_in_own_task()
-            status = response.status_code
-            if status in _REFUSED:
-                if self._standing is None:
-                    self._standing = min(self._running)
-            elif status not in _UNAVAILABLE:
+            response = await await_interruptibly(self._send, request)
+            failure = _failure_of(response, is_extra=number > 0)
+            if failure is None:
                 return response
+            if isinstance(failure, NoMoreAttempts) and self._standing is None:
+                self._standing = min(self._running)
             if number == self._standing and self._any_queued():
                 self._kept = response
                 if not await self._free_slot(response):
@@ -116,8 +161,10 @@ class Exchange:
             self._kept = response
         else:
             await _discard(response)
-        failure = _Unavailable if self._standing is None else NoMoreAttempts
-        raise failure(f"status {status}")
+        try:
+            raise failure
+        finally:
+            del failure  # or it would refer to itself, through this frame
 
     def _any_queued(self) -> bool:
         return any(request.queued for request in self._running.values())
@@ -125,7 +172,8 @@ class Exchange:
     async def _free_slot(self, response: Any) -> bool:
         """Move the body to memory while an attempt may be queued for its connection.
 
-        False if the body is too long for that.
+        Otherwise each would wait for the other, until the pool's timeout. False if the
+        body is too long for that.
         """
         if not response.is_closed:
             body = response.stream = self._library.read_ahead(response.stream)
@@ -160,3 +208,49 @@ async def _close(response: Any) -> None:
 
 async def _discard(response: Any) -> None:
     await discard_value(_close, response, DISCARD_TIMEOUT, "attempt")
+
+
+class ReadAhead:
+    """Stands in for a response's ``stream``, and gives the same bytes and error."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._chunks: list[bytes] = []
+        self._rest: AsyncIterator[bytes] = aiter(stream)
+        self._error: Exception | None = None
+        self._closed = False
+
+    async def fill(self, wanted: Callable[[], bool]) -> bool:
+        """Read to the end. False if it stops at the limit, or once not `wanted`."""
+        size = 0
+        try:
+            async for chunk in self._rest:
+                self._chunks.append(chunk)
+                size += len(chunk)
+                if size > READ_AHEAD_LIMIT or not wanted():
+                    return False
+        except Exception as error:
+            self._error = error
+        return True
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for chunk in self._chunks:
+            yield chunk
+        if self._error is not None:
+            raise_as_is(self._error)
+        if not self._closed:
+            async for chunk in self._rest:
+                yield chunk
+
+    async def aclose(self) -> None:
+        """Close the stream underneath. What has been read ahead can still be read."""
+        if not self._closed:
+            self._closed = True
+            # httpcore's generators are nested, and closing the outer one leaves the
+            # others to the garbage collector, which warns. `Cancelled` ends them all.
+            with trio.CancelScope() as scope:
+                scope.cancel()
+                await self.fill(lambda: True)
+            await self._stream.aclose()
+            if isinstance(self._rest, AsyncGenerator):
+                await self._rest.aclose()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import final
 
-from ._library import Library
+from ._exchange import Library
 from ._transport import BaseHedgedTransport
 
 try:

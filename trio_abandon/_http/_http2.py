@@ -18,13 +18,13 @@ This is the one module that touches the private parts of their HTTP/2 connection
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import trio
-from trio.lowlevel import enable_ki_protection
+from trio.lowlevel import checkpoint, enable_ki_protection
 
 from .._cancel._background_task import BackgroundTask
-from ._grace import GRACE, spin
 
 PRIVATE_PARTS = (
     "_events",
@@ -36,6 +36,28 @@ PRIVATE_PARTS = (
 )
 
 _CANCEL = 0x8  # the error code for a stream that is no longer needed (RFC 9113)
+
+#: The most seconds for which a write may hold a cancellation off.
+GRACE = 1.0
+
+# Far more scheduler ticks than a write takes, if it does not wait for the network.
+_TICKS = 20
+
+
+def find_caller(parts: Sequence[str]) -> Any:
+    """The object of httpcore's that has all of `parts` and is sending, or None.
+
+    Call this inside a trace event. An event names neither its connection nor its pool,
+    and the pool may be hidden in a user's wrapper. But both are on the stack.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "handle_async_request":
+            caller = frame.f_locals.get("self")
+            if all(hasattr(caller, name) for name in parts):
+                return caller
+        frame = frame.f_back
+    return None
 
 
 class Http2Stream:
@@ -57,16 +79,12 @@ class Http2Stream:
     def find(cls, info: dict[str, Any]) -> Http2Stream | None:
         """Call this inside the trace event ``http2.send_request_headers.started``.
 
-        The event does not name its connection, and the pool may be hidden in a user's
-        wrapper. But it is the connection that sends the event, so it is on the stack.
+        None if this version of httpcore lacks the parts that we need.
         """
-        frame = inspect.currentframe()
-        while frame is not None and frame.f_code.co_name != "handle_async_request":
-            frame = frame.f_back
-        connection = frame and frame.f_locals.get("self")
-        if all(hasattr(connection, name) for name in PRIVATE_PARTS):
-            return cls(connection, info["request"], info["stream_id"])
-        return None
+        connection = find_caller(PRIVATE_PARTS)
+        if connection is None:
+            return None
+        return cls(connection, info["request"], info["stream_id"])
 
     async def release(self) -> None:
         """Call this just before httpcore forgets the stream, behind its shield."""
@@ -106,13 +124,18 @@ class _WholeWrites:
         writing = True
 
         async def limit_once_cancelled() -> None:
+            # This task is outside the shield, so it sees the request's cancellation.
             try:
                 await trio.sleep_forever()
             finally:
-                if writing:
-                    with trio.CancelScope(shield=True):
-                        await spin(lambda: writing)
-                    shield.deadline = trio.current_time() + GRACE
+                # Ticks come first. On a busy loop, other tasks could use the seconds
+                # up while the write was ready to go on.
+                with trio.CancelScope(shield=True):
+                    for _ in range(_TICKS):
+                        if not writing:
+                            break
+                        await checkpoint()
+                shield.deadline = trio.current_time() + GRACE
 
         watcher = BackgroundTask("HedgedTransport", shield=False)
         await watcher.start(limit_once_cancelled)
@@ -126,4 +149,4 @@ class _WholeWrites:
             # The server has stopped reading, and nothing can follow half a frame.
             # The next write fails, and httpcore then retires the connection.
             await trio.aclose_forcefully(self._stream)
-            await trio.lowlevel.checkpoint()
+            await checkpoint()

@@ -1,12 +1,53 @@
-"""`OverloadWatch`: pauses a hedger when its service turns requests away."""
+"""Hearing that a service has had enough: ``Retry-After``, and refusals after hedges."""
 
 from __future__ import annotations
 
+import re
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 from .._resilience._hedger import Hedger
 from .._util._log import logger
-from ._retry_after import MAX_PAUSE, pause_asked_for
+
+#: The most seconds for which one response can stop hedging.
+MAX_PAUSE = 60.0
+
+#: The statuses whose ``Retry-After`` is obeyed: those that tell of overload, and those
+#: that we would otherwise follow with another attempt at once.
+MAY_ASK_FOR_PAUSE = frozenset({429, 502, 503, 504, 529})
+
+# Not `float`'s own syntax, which also takes "inf", "1_0" and the digits of any script.
+_NUMBER = re.compile(r"[ \t]*[0-9]+(\.[0-9]+)?[ \t]*")
+
+
+def pause_asked_for(headers: Any) -> float:
+    """The seconds that a response's headers ask us to wait, capped. 0 for none.
+
+    ``retry-after-ms`` goes first, as in the OpenAI and Anthropic SDKs: a server that
+    sends both has rounded the other. Of repeated headers, the longest counts.
+    """
+    waits = [
+        float(value) / 1000
+        for value in headers.get_list("retry-after-ms")
+        if _NUMBER.fullmatch(value)
+    ]
+    if not waits:
+        waits = [_retry_after(value) for value in headers.get_list("retry-after")]
+    return min(max([0, *waits]), MAX_PAUSE)
+
+
+def _retry_after(value: str) -> float:
+    """Read seconds or a date (RFC 9110, section 10.2.3). 0 if it is neither."""
+    if _NUMBER.fullmatch(value):
+        return float(value)
+    try:
+        date = parsedate_to_datetime(value)
+    except (ValueError, OverflowError):
+        return 0
+    # One of HTTP's three date formats names no zone. All of them mean UTC.
+    return (date.replace(tzinfo=date.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
+
 
 _STRIKES = 5
 
@@ -15,11 +56,12 @@ _STRIKES = 5
 _FORGIVEN_PER_CALL = 1 / 250
 
 
-class OverloadWatch:
-    """Obeys ``Retry-After``, and stops hedges that crowd other calls out.
+class CrowdingWatch:
+    """Pauses a hedger whose hedges crowd other calls out.
 
     At a service that limits concurrency, a hedge takes a place that another call's
     first attempt then lacks. That call fails, though without hedging it would not have.
+    The hedger cannot see this, since the hedge itself may well win.
     """
 
     def __init__(self, hedger: Hedger) -> None:
@@ -27,25 +69,18 @@ class OverloadWatch:
         self._calls = self._hedges = 0  # the hedger's counts at the last strike
         self._strikes = 0.0
 
-    def note_refusal(self, response: Any) -> None:
-        """Take in a 429 or a 503."""
-        seconds = pause_asked_for(response.headers.get_list("retry-after"))
-        # A bare 503 tells of a replica that is down, and not of too many requests.
-        if (seconds or response.status_code == 429) and self._hedges_do_harm():
-            seconds = MAX_PAUSE
-            logger.info(
-                "HedgedTransport pauses its hedger for %g s: the service keeps"
-                " refusing requests after hedges",
-                seconds,
-            )
-        self._hedger.pause(seconds)
-
-    def _hedges_do_harm(self) -> bool:
-        """Count a strike if a hedge may have caused this refusal."""
+    def note_refusal(self) -> None:
+        """The service has said that it has too many requests."""
         now = self._hedger.statistics()
         if now.hedges == self._hedges or now.running < 2:
-            return False
+            return  # no new hedge, or no other call whose hedge could be to blame
         forgiven = _FORGIVEN_PER_CALL * (now.calls - self._calls)
         self._calls, self._hedges = now.calls, now.hedges
         self._strikes = min(max(self._strikes - forgiven, 0) + 1, _STRIKES)
-        return self._strikes == _STRIKES
+        if self._strikes == _STRIKES:
+            logger.info(
+                "HedgedTransport pauses its hedger for %g s: the service keeps"
+                " refusing requests after hedges",
+                MAX_PAUSE,
+            )
+            self._hedger.pause(MAX_PAUSE)

@@ -13,10 +13,10 @@ import trio
 from .._resilience._hedger import Hedger
 from .._util._checks import check_count, check_type, require_trio
 from .._util._errors import safe_repr
-from ._exchange import Exchange
-from ._library import Library
-from ._overload import OverloadWatch
-from ._pool_guard import GuardedRequest, PoolGuard, Trace, guard_of
+from .._util._log import logger
+from ._exchange import Exchange, Library
+from ._overload import MAY_ASK_FOR_PAUSE, CrowdingWatch, pause_asked_for
+from ._pool import TracedRequest, mend_pool
 
 TransportT = TypeVar("TransportT")
 RequestT = TypeVar("RequestT")
@@ -37,10 +37,10 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
         methods: Iterable[str] = ("GET", "HEAD", "OPTIONS"),
         timeout_header: str | None = None,
     ) -> None:
-        library = self._library
-        if not isinstance(transport, library.base_transport | None):
+        httpx = self._library.module
+        if not isinstance(transport, httpx.AsyncBaseTransport | None):
             raise TypeError(
-                f"transport must be an {library.name}.AsyncBaseTransport,"
+                f"transport must be an {httpx.__name__}.AsyncBaseTransport,"
                 f" not {safe_repr(transport)}"
             )
         if hedger is not None:
@@ -63,47 +63,53 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
                 )
         self._timeout_header: str | None = timeout_header
         self._transport: Any = (
-            library.default_transport() if transport is None else transport
+            httpx.AsyncHTTPTransport() if transport is None else transport
         )
         self._hedger: Hedger = Hedger() if hedger is None else hedger
         self._max_attempts: int = max_attempts
-        self._overload: OverloadWatch = OverloadWatch(self._hedger)
-        self._guard: PoolGuard = guard_of(self._transport)
+        self._crowding: CrowdingWatch = CrowdingWatch(self._hedger)
+        self._loses_streams: bool = False
+        mend_pool(getattr(self._transport, "_pool", None))
 
     async def handle_async_request(self, request: RequestT) -> ResponseT:
         """Send `request`, hedged if that is safe."""
-        given: Any = request
         require_trio("HedgedTransport()")
-        send = partial(self._send_copy, given, trio.current_effective_deadline())
-        new_request = partial(
-            GuardedRequest, self._guard, send, given.extensions.get("trace")
-        )
+        given: Any = request
+        new_request = partial(TracedRequest, given, self._stop_hedging)
         response: ResponseT
         if (
             given.method in self._methods
             # Only a body that is already in memory can be read twice.
-            and type(given.stream) is self._library.in_memory_body
-            and not self._guard.loses_streams
+            and type(given.stream) is self._library.module.ByteStream
+            and not self._loses_streams
         ):
-            exchange = Exchange(new_request, self._library)
+            exchange = Exchange(new_request, self._send, self._library)
             response = await exchange.run(self._hedger, self._max_attempts)
         else:
-            response = await new_request().send()
+            response = await self._send(new_request())
         return response
 
-    async def _send_copy(self, request: Any, deadline: float, trace: Trace) -> Any:
-        # The transport under us may change its request, as a signing one does.
-        # Not `copy.copy`, which goes through pickling's hooks and drops the body.
-        own = object.__new__(type(request))
-        vars(own).update(vars(request))
-        own.headers = request.headers.copy()
-        own.extensions = {**request.extensions, "trace": trace}
+    async def _send(self, traced: TracedRequest) -> Any:
+        await trio.lowlevel.checkpoint_if_cancelled()
         if self._timeout_header is not None:
-            _tell_time_left(own.headers, self._timeout_header, deadline)
-        response = await self._transport.handle_async_request(own)
-        if response.status_code in (429, 503):
-            self._overload.note_refusal(response)
+            _tell_time_left(traced.request.headers, self._timeout_header)
+        response = await traced.send(self._transport)
+        status = response.status_code
+        if status in MAY_ASK_FOR_PAUSE:
+            seconds = pause_asked_for(response.headers)
+            self._hedger.pause(seconds)
+            # A bare 503 tells of a replica that is down, and not of too many requests.
+            if seconds or status in (429, 529):
+                self._crowding.note_refusal()
         return response
+
+    def _stop_hedging(self) -> None:
+        if not self._loses_streams:
+            self._loses_streams = True
+            logger.warning(
+                "HedgedTransport cannot reset HTTP/2 streams with this version of"
+                " httpcore, so it sends each request once from now on"
+            )
 
     async def __aenter__(self) -> Self:
         await self._transport.__aenter__()
@@ -122,9 +128,9 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
         await self._transport.aclose()
 
 
-def _tell_time_left(headers: Any, name: str, deadline: float) -> None:
-    """Set a header to the milliseconds until `deadline`, unless it asks for fewer."""
-    left = (deadline - trio.current_time()) * 1000
+def _tell_time_left(headers: Any, name: str) -> None:
+    """Set a header to the milliseconds until the deadline, unless it asks for fewer."""
+    left = (trio.current_effective_deadline() - trio.current_time()) * 1000
     given = headers.get(name, "")
     if re.fullmatch("[0-9]{1,12}", given) and int(given) <= left:
         return

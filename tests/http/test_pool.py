@@ -4,18 +4,18 @@ import contextlib
 import gc
 import itertools
 import random
-from functools import partial
+import weakref
 
 import pytest
 import trio
 import trio.testing
 
 from trio_abandon import Hedger
-from trio_abandon._http._pool_guard import pool_size
+from trio_abandon._http import _pool
 
 from ..helpers import PATIENCE
 from .http_server import serve
-from .tools import hedged, ticks
+from .tools import hedged, in_a_wrapper, ticks
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def connect(httpx, client_tls):
         async with httpx.AsyncClient(
             transport=transport, base_url=server.url, timeout=PATIENCE
         ) as client:
-            client.hedger, client.library = hedger, httpx
+            client.hedger, client.library, client.pool = hedger, httpx, inner._pool
             yield client
             pool = inner._pool
             assert [each for each in pool.connections if not each.is_idle()] == []
@@ -231,25 +231,82 @@ async def test_a_queued_request_is_cancelled_as_another_fails_to_connect(
                 await trial(client, lead)
 
 
-async def test_a_queue_that_runs_out_of_time_to_leave_loses_no_slot(
-    connect, mock_clock
+@pytest.mark.parametrize("http2", [False, True])
+@pytest.mark.parametrize("wrapped", [False, True])
+async def test_pool_timeouts_as_slots_come_free_lose_none(
+    httpx, client_tls, mock_clock, http2, wrapped
 ):
-    async def stall(event, info):
-        if event.endswith("connect_tcp.started"):
-            await trio.sleep_forever()
+    limits = httpx.Limits(max_connections=1)
+    inner = httpx.AsyncHTTPTransport(verify=client_tls, limits=limits, http2=http2)
+    transport = hedged(httpx, in_a_wrapper(httpx, inner) if wrapped else inner)
 
-    async with serve(endless) as server:
-        for _ in range(20):  # Trio shuffles the tasks of a tick
-            async with connect(server, 1) as client, trio.open_nursery() as nursery:
-                for _ in range(3):
-                    nursery.start_soon(
-                        partial(client.post, "/", extensions={"trace": stall})
-                    )
-                await trio.testing.wait_all_tasks_blocked()
+    async def wait_in_line():
+        with contextlib.suppress(httpx.PoolTimeout):
+            await client.post("/", timeout=httpx.Timeout(None, pool=1))
+
+    async def time_out(count):
+        await ticks(count)
+        mock_clock.jump(1)
+
+    async with (
+        serve(endless) as server,
+        httpx.AsyncClient(transport=transport, base_url=server.url) as client,
+    ):
+        for lead in [*range(4)] * 5:  # Trio shuffles the tasks of a tick
+            async with trio.open_nursery() as nursery:
+                async with client.stream("GET", "/"):
+                    nursery.start_soon(wait_in_line)
+                    await trio.testing.wait_all_tasks_blocked()
+                    nursery.start_soon(time_out, lead)
+                await ticks(20)
                 nursery.cancel_scope.cancel()
-                with trio.CancelScope(shield=True):
-                    await ticks(5)
-                    mock_clock.jump(2)  # as when a great many leave at once
+            assert inner._pool.connections == []
+
+
+async def test_a_long_queue_is_served_in_order_and_costs_httpcore_little(
+    connect, monkeypatch
+):
+    served, lengths = [], []
+
+    async def handler(exchange):
+        served.append(int(exchange.query))
+        await hello(exchange)
+
+    async with serve(handler) as server, connect(server, 1) as client:
+        pool_class = type(client.pool)
+        assign = pool_class._assign_requests_to_connections
+
+        def measure(pool):
+            lengths.append(len(pool._requests))
+            return assign(pool)
+
+        monkeypatch.setattr(pool_class, assign.__name__, measure)
+        async with trio.open_nursery() as nursery, client.stream("POST", "/?0"):
+            for number in range(1, 20):
+                nursery.start_soon(client.post, f"/?{number}")
+                await trio.testing.wait_all_tasks_blocked()
+    assert served == list(range(20))
+    assert max(lengths) <= 2
+
+
+async def test_a_broken_response_that_is_never_closed_holds_no_slot(connect):
+    async def handler(exchange):
+        await (exchange.start() if exchange.path == "/broken" else hello(exchange))
+
+    async with serve(handler) as server, connect(server, 1) as client:
+        broken = await client.send(client.build_request("GET", "/broken"), stream=True)
+        with pytest.raises(client.library.RemoteProtocolError):
+            await anext(aiter(broken.stream))
+        assert (await client.get("/")).text == "hello"
+        await broken.aclose()
+
+
+def test_a_mended_pool_is_freed_without_the_collector(httpx, client_tls, connect):
+    inner = httpx.AsyncHTTPTransport(verify=client_tls)
+    transports = [hedged(httpx, inner), hedged(httpx, inner)]
+    pool = weakref.ref(inner._pool)
+    del inner, transports
+    assert pool() is None
 
 
 async def test_a_flow_of_cancellations_cannot_keep_a_response_from_closing(connect):
@@ -303,44 +360,10 @@ async def test_an_error_in_the_callers_trace_leaks_no_socket(
             await client.get("/", extensions={"trace": trace})
 
 
-def test_the_size_of_httpcores_pool_can_be_read(httpx, client_tls):
-    limits = httpx.Limits(max_connections=7)
-    inner = httpx.AsyncHTTPTransport(verify=client_tls, limits=limits)
-    assert pool_size(inner) == 7, "`_pool._max_connections` has moved: see pool_size"
-    assert pool_size(httpx.AsyncBaseTransport()) == 1
-
-
-class Watchers(trio.abc.Instrument):
-    count = 0
-
-    def task_spawned(self, task):
-        self.count += task.name == "HedgedTransport"
-
-
-async def watchers_of(client, requests):
-    trio.lowlevel.add_instrument(watchers := Watchers())
-    async with trio.open_nursery() as nursery:
-        for _ in range(requests):
-            nursery.start_soon(client.post, "/")
-    trio.lowlevel.remove_instrument(watchers)
-    return watchers.count
-
-
-async def test_only_a_request_at_risk_gets_a_watcher(connect, route):
-    async def handler(exchange):
-        if exchange.path != "/drop":
-            await hello(exchange)
-
-    async with serve(handler, **route) as server, connect(server, 3) as client:
-        with pytest.raises(client.library.RemoteProtocolError):
-            await client.post("/drop")
-        async with contextlib.AsyncExitStack() as stack:
-            for _ in range(3):
-                response = await stack.enter_async_context(client.stream("GET", "/"))
-                stack.push_async_callback(response.aread)
-        assert await watchers_of(client, 3) == (3 if route["tunnel"] else 0)
-        # Any of the four may be the one that has to wait.
-        assert await watchers_of(client, 4) == 4
+def test_the_private_parts_of_httpcores_pool_are_there(httpx, client_tls):
+    pool = httpx.AsyncHTTPTransport(verify=client_tls)._pool
+    missing = [name for name in _pool.PRIVATE_PARTS if not hasattr(pool, name)]
+    assert not missing, "httpcore has renamed these: see _http/_pool.py"
 
 
 @pytest.mark.slow
