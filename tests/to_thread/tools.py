@@ -9,6 +9,7 @@ import pytest
 import trio
 
 from trio_abandon import to_thread
+from trio_abandon.to_thread._calls import _registry, _slots
 
 from ..helpers import PATIENCE
 
@@ -67,11 +68,24 @@ def counts(source=to_thread):
 
 
 def settle():
-    wait_for(lambda: counts() == (0, 0, 0))
+    """Wait until no call is left. One that is stuck fails this test, and no other."""
+    try:
+        wait_for(lambda: counts() == (0, 0, 0))
+    except AssertionError:
+        write_off_calls()
+        raise
+
+
+def write_off_calls():
+    """Take every open call off the process's books, as a forked child does."""
+    with _slots.lock:
+        for call in _registry.snapshot():
+            call.forget()
 
 
 @pytest.fixture(autouse=True)
 def leaves_no_call():
+    write_off_calls()  # those of an earlier test that does not settle
     yield
     settle()
 

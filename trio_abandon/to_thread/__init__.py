@@ -1,5 +1,6 @@
 """Blocking work that a cancelled task can walk away from, without losing data."""
 
+from .._cancel._errors import Interrupted
 from ._calls._limiter import AbandonLimiter, current_default_limiter
 from ._calls._on_abandon import on_abandon
 from ._calls._registry import abandoned_calls, statistics, wait_abandoned_done
@@ -18,6 +19,7 @@ __all__ = [
     "AbandonLimiter",
     "AbandonedCall",
     "CallStatistics",
+    "Interrupted",
     "IteratorChannel",
     "Reader",
     "TooManyAbandoned",

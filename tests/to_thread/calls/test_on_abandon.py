@@ -278,7 +278,10 @@ def server():
 
 def receive_within(server, callback, entered, **options):
     with socket.create_connection(server.getsockname(), PATIENCE) as sock:
-        return within(callback, lambda: entered.set() or sock.recv(1), **options)
+        try:
+            return within(callback, lambda: entered.set() or sock.recv(1), **options)
+        except to_thread.Interrupted:
+            return "interrupted"
 
 
 def test_the_callback_goes_before_the_sockets(server, monkeypatch):
@@ -301,7 +304,7 @@ def test_the_callback_goes_before_the_sockets(server, monkeypatch):
             peer.recv(1)
         hook.open()
         settle()
-    assert got == [b""]
+    assert got == ["interrupted"]
 
 
 def test_a_callback_that_repeats_gets_more_than_one_chance(server, monkeypatch):
@@ -334,14 +337,14 @@ def test_connects_are_refused_while_the_sockets_wait(server, monkeypatch):
             gate()
             try:
                 sock.connect(server.getsockname())
-            except OSError as exc:
+            except BaseException as exc:
                 errors.append(type(exc))
 
     future = submit(work, interrupt_sockets=True)
     assert gate.entered.wait(PATIENCE)
     future.cancel()
     settle()
-    assert errors == [ConnectionAbortedError]
+    assert errors == [to_thread.Interrupted]
 
 
 def test_a_stuck_callback_delays_the_sockets_only_so_long(server, monkeypatch):
@@ -370,4 +373,4 @@ async def test_the_sockets_are_shut_down_with_no_thread_for_the_callback(server)
     with no_threads():
         future.cancel()
     await to_thread.wait_abandoned_done()
-    assert got == [b""]
+    assert got == ["interrupted"]

@@ -285,14 +285,16 @@ def test_1000_stuck_calls_leave_no_thread_or_descriptor():
     """) == ["1000", "refused", "True"]
 
 
-def test_only_interrupt_sockets_installs_the_audit_hooks_and_only_once():
+def test_only_interrupt_sockets_wraps_the_socket_methods_and_only_once():
     assert output("""
+    import socket
     sys.addaudithook(lambda event, args: event == "sys.addaudithook" and print("hook"))
     trio.run(abandon)
-    print("asking")
+    print("recv" in vars(socket.socket))
     for _ in range(2):
         to_thread.submit(abs, 1, interrupt_sockets=True).result()
-    """) == ["asking", "hook", "hook"]
+    print(socket.socket.recv.__wrapped__ is socket.SocketType.recv)
+    """) == ["False", "True"]
 
 
 @posix_only

@@ -140,7 +140,7 @@ def test_the_error_of_a_socket_that_we_shut_down_is_one_line(bug, caplog):
         try:
             client.request("GET", "/")
             client.getresponse()
-        except OSError:
+        except to_thread.Interrupted:
             if bug:
                 raise KeyError from None
             raise

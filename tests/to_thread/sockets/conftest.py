@@ -1,60 +1,60 @@
 import contextlib
 import ssl
-import sys
 
 import pytest
 import trustme
 
-from trio_abandon.to_thread._sockets import _audit, _frames, _procfs, _search, _watcher
+from trio_abandon.to_thread._sockets import _linux, _watch
 
-from ..tools import settle, wait_for
-from .tools import HAS_GIL, Server
+from ..tools import leaves_no_call  # noqa: F401
+from .tools import Server
 
 
 @pytest.fixture(autouse=True)
-def direct_and_measured(monkeypatch):
+def only_loopback(monkeypatch, tmp_path_factory):
+    nowhere = str(tmp_path_factory.getbasetemp() / "none")
     monkeypatch.setenv("no_proxy", "*")
-    # Tracers skip an audit hook unless it asks for them.
-    monkeypatch.setattr(_audit._HOOKS[0], "__cantrace__", True, raising=False)
-    yield
-    settle()
-    assert (_audit._owners, _audit.workers) == ({}, {})
-    wait_for(lambda: _watcher._watcher is None)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_DEFAULTS_MODE", "legacy")
+    monkeypatch.setenv("AWS_CONFIG_FILE", nowhere)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", nowhere)
+    monkeypatch.delenv("AWS_PROFILE", raising=False)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def impatient(monkeypatch):
-    """Tests that need the real timing override this."""
-    monkeypatch.setattr(_watcher, "QUICK_PERIOD", 0.004)
-    monkeypatch.setattr(_watcher, "MIN_SLOW_PAUSE", 0.002)
-    monkeypatch.setattr(_watcher, "MAX_SLOW_PAUSE", 0.005)
-    monkeypatch.setattr(_search, "LINGER", 0.01)
-    monkeypatch.setattr(_search, "SEND_STAY", 0.01)
-    monkeypatch.setattr(_search, "READ_STAY", 0.002)
+    monkeypatch.setattr(_watch, "PAUSE", 0.001)
+    monkeypatch.setattr(_watch, "MAX_PAUSE", 0.002)
 
 
-@pytest.fixture(params=["both", "kernel", "portable"])
-def method(request, monkeypatch):
-    """The evidence that there is: on Linux, on Linux with no GIL, and elsewhere."""
-    if request.param != "portable" and sys.platform != "linux":
-        pytest.skip("needs Linux")
-    if request.param != "kernel" and not HAS_GIL:
-        pytest.skip("needs the GIL")
-    if request.param == "kernel":
-        monkeypatch.setattr(_frames, "can_read_variables", lambda: False)
-    if request.param == "portable":
-        monkeypatch.setattr(_procfs, "_kinds", dict)
-    return request.param
+@pytest.fixture
+def no_proc(monkeypatch):
+    def refuse(path):
+        raise PermissionError(path)
+
+    monkeypatch.setattr(_linux, "_opened", refuse)
+
+
+def make_tls(folder, protocol):
+    """The server's context, the client's, and the file that the client trusts."""
+    ca, path = trustme.CA(), str(folder / "ca.pem")
+    server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    ca.issue_cert("127.0.0.1").configure_cert(server)
+    ca.cert_pem.write_to_path(path)
+    client = ssl.create_default_context(cafile=path)
+    for context in server, client:
+        context.set_alpn_protocols([protocol])
+    return server, client, path
 
 
 @pytest.fixture(scope="session")
 def tls(tmp_path_factory):
-    ca = trustme.CA()
-    server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    ca.issue_cert("127.0.0.1").configure_cert(server)
-    path = str(tmp_path_factory.mktemp("ca") / "ca.pem")
-    ca.cert_pem.write_to_path(path)
-    return server, ssl.create_default_context(cafile=path), path
+    return make_tls(tmp_path_factory.mktemp("ca"), "http/1.1")
+
+
+@pytest.fixture(scope="session")
+def tls_for_http2(tmp_path_factory):
+    return make_tls(tmp_path_factory.mktemp("ca"), "h2")
 
 
 @pytest.fixture

@@ -15,13 +15,12 @@ import requests
 import trio
 
 from trio_abandon import to_thread
+from trio_abandon.to_thread._sockets._linux import CAN_LOOK
 
-from ...helpers import PATIENCE, posix_only
-from ..tools import abandon, counts, settle, until
+from ...helpers import PATIENCE
+from ..tools import counts, settle, until
 from .backends import Echo, Json, MySql, model_server, relay, running
 from .tools import HAS_GIL, cancel_in_vain, watched
-
-pytestmark = posix_only
 
 
 def raw_socket(port, ca):
@@ -29,11 +28,13 @@ def raw_socket(port, ca):
 
     def ask():
         sock = idle.pop() if idle else socket.create_connection(("127.0.0.1", port))
-        sock.sendall(b"?\n")
-        if sock.recv(2):
-            idle.append(sock)
-        else:
+        try:
+            sock.sendall(b"?\n")
+            assert sock.recv(2)
+        except BaseException:
             sock.close()
+            raise
+        idle.append(sock)
 
     yield ask
     idle.pop().close()
@@ -60,13 +61,10 @@ def with_openai(port, ca):
 
 def with_boto3(port, ca):
     import boto3
-    import botocore.config
 
-    # By default it would sleep for 25 s in all, between ten refused attempts.
-    config = botocore.config.Config(retries={"mode": "legacy", "max_attempts": 2})
     session = boto3.Session("none", "none", region_name="us-east-1")
     url = f"http://127.0.0.1:{port}"
-    client = session.client("dynamodb", endpoint_url=url, config=config)
+    client = session.client("dynamodb", endpoint_url=url)
     with contextlib.closing(client):
         yield client.list_tables
 
@@ -74,9 +72,7 @@ def with_boto3(port, ca):
 def with_redis(port, ca):
     import redis
 
-    # Its default backoff would take seconds.
-    retry = redis.retry.Retry(redis.backoff.NoBackoff(), 3)
-    with redis.Redis("127.0.0.1", port, socket_timeout=None, retry=retry) as client:
+    with redis.Redis("127.0.0.1", port, socket_timeout=None) as client:
         yield client.ping
 
 
@@ -136,25 +132,14 @@ CLIENTS = [
     pytest.param(with_pymysql, MySql, id="pymysql"),
 ]
 #: They wait in C, on a descriptor that no Python socket has.
-NOT_PORTABLE = [with_psycopg, with_psycopg2]
+IN_C = [with_psycopg, with_psycopg2]
 
 
-@pytest.fixture
-def impatient():
-    """These run on the real timing."""
-
-
-@pytest.fixture(autouse=True)
-def no_cloud(monkeypatch, tmp_path):
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("AWS_DEFAULTS_MODE", "legacy")
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "none"))
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "none"))
-    monkeypatch.delenv("AWS_PROFILE", raising=False)
-
-
+@pytest.mark.parametrize("proc", ["with /proc", "without"])
 @pytest.mark.parametrize(("client", "backend"), CLIENTS)
-def test_a_pooled_connection_is_freed(client, backend, method, tls, request):
+def test_a_pooled_connection_is_freed(client, backend, proc, tls, request):
+    if proc == "without":
+        request.getfixturevalue("no_proc")
     with contextlib.ExitStack() as stack:
         if backend == "tls":
             port = stack.enter_context(running(Json, tls[0])).port
@@ -169,7 +154,7 @@ def test_a_pooled_connection_is_freed(client, backend, method, tls, request):
         server.silent.set()
         future = watched(ask)
         assert server.swallowed.wait(PATIENCE)
-        if method == "portable" and client in NOT_PORTABLE:
+        if client in IN_C and (proc == "without" or not CAN_LOOK):
             cancel_in_vain(future)
             server.silenced.shutdown(socket.SHUT_RDWR)
         else:
@@ -180,7 +165,7 @@ def test_a_pooled_connection_is_freed(client, backend, method, tls, request):
 
 
 @slow
-async def test_a_stalled_openai_stream(method):
+async def test_a_stalled_openai_stream():
     import openai
 
     with model_server() as server:
@@ -203,33 +188,14 @@ async def test_a_stalled_openai_stream(method):
 
 
 @slow
-async def test_an_sdk_sends_no_retry_on_a_new_connection():
-    import openai
-
-    with model_server() as server:
-        url = f"http://127.0.0.1:{server.port}"
-        with openai.OpenAI(api_key="none", base_url=url) as client:
-            client.models.list()
-            await abandon(
-                lambda: client.chat.completions.create(model="m", messages=[]),
-                when=server.stalled.is_set,
-                interrupt_sockets=True,
-                wait_on_abandon=PATIENCE,
-            )
-        assert (counts(), len(server.requests)) == ((0, 0, 0), 1)
-
-
-@slow
 def test_an_s3_transfer_without_threads():
     import boto3
-    import botocore.config
     from boto3.s3.transfer import TransferConfig
 
-    config = botocore.config.Config(retries={"total_max_attempts": 1})
     session = boto3.Session("none", "none", region_name="us-east-1")
     with running(Json) as backend, relay(backend.port) as server:
         url = f"http://127.0.0.1:{server.port}"
-        client = session.client("s3", endpoint_url=url, config=config)
+        client = session.client("s3", endpoint_url=url)
         with contextlib.closing(client):
             server.silent.set()
             inline = TransferConfig(use_threads=False)

@@ -2,24 +2,16 @@
 
 import contextlib
 import runpy
-import socket
 import sqlite3
 import urllib.parse
 
 import pytest
 import trio
 
-from ...helpers import PATIENCE, ROOT, logged, posix_only
+from ...helpers import PATIENCE, ROOT, logged
 from ..tools import counts, settle, until, wait_for
-from .backends import model_server, relay
-from .tools import blocked, linux_only
-
-pytestmark = posix_only
-
-
-@pytest.fixture
-def impatient():
-    """These run on the real timing."""
+from .backends import relay
+from .tools import blocked, needs_proc
 
 
 def recipe(name):
@@ -77,7 +69,7 @@ async def test_a_postgres_query_stops_and_is_rolled_back(library, postgres, capl
     assert "ERROR" not in dict(logged(caplog))
 
 
-@linux_only
+@needs_proc
 @pytest.mark.slow
 @pytest.mark.servers
 @pytest.mark.parametrize("library", ["psycopg_pool", "sqlalchemy"])
@@ -110,36 +102,6 @@ async def test_an_abandoned_blpop_eats_no_job(job_comes, redis_server):
         await settled()
         assert [await next_job(client, "jobs") for _ in "12"] == [b"first", b"second"]
         assert client.llen("jobs") == 0
-
-
-@pytest.mark.slow
-async def test_an_sdk_call_is_retried_until_it_is_abandoned():
-    import openai
-
-    complete = recipe("sdk")["complete"]
-    with model_server() as server:
-        url = f"http://127.0.0.1:{server.port}"
-        with openai.OpenAI(api_key="none", base_url=url) as client:
-            # Idle connections, on which the SDK's own retries would get out.
-            with contextlib.ExitStack() as stack:
-                listing = client.models.with_streaming_response.list
-                for response in [stack.enter_context(listing()) for _ in range(4)]:
-                    response.read()
-
-            async def ask():
-                await complete(client, model="m", messages=[])
-
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(ask)
-                await until(server.stalled.is_set)
-                server.held.shutdown(socket.SHUT_RDWR)
-                await until(lambda: len(server.requests) == 2)
-                await until(server.hung_up.is_set)
-                server.hung_up.clear()
-                nursery.cancel_scope.cancel()
-            await until(server.hung_up.is_set)
-            await settled()
-        assert len(server.requests) == 2
 
 
 @pytest.fixture

@@ -2,11 +2,14 @@
 
 import collections
 import contextlib
+import os
 import queue
 import random
+import select
 import socket
 import socketserver
 import time
+from functools import partial
 
 import httpx
 import pytest
@@ -15,16 +18,9 @@ import trio
 
 from trio_abandon import to_thread
 
-from ...helpers import PATIENCE, posix_only
+from ...helpers import PATIENCE
 from .backends import running
-from .tools import methods
-
-pytestmark = posix_only
-
-
-@pytest.fixture
-def impatient():
-    """These run on the real timing."""
+from .tools import needs_proc
 
 
 class Slow(socketserver.StreamRequestHandler):
@@ -59,8 +55,16 @@ def with_requests(port):
         yield lambda path: session.get(f"http://127.0.0.1:{port}{path}").text
 
 
+def poll_and_read(sock):
+    """As psycopg does it, where no wrapper sees."""
+    poll = select.poll()
+    poll.register(sock, select.POLLIN)
+    poll.poll()
+    return os.read(sock.fileno(), 1000)
+
+
 @contextlib.contextmanager
-def with_sockets(port):
+def with_sockets(port, read=lambda sock: sock.recv(1000)):
     """A pool that hands the last connection on at once, and never checks it."""
     idle = queue.LifoQueue()
 
@@ -71,9 +75,9 @@ def with_sockets(port):
             sock = socket.create_connection(("127.0.0.1", port))
         try:
             sock.sendall(f"GET {path}\r\n\r\n".encode())
-            if not (reply := sock.recv(1000)):
+            if not (reply := read(sock)):
                 raise ConnectionError(path)
-        except OSError:
+        except BaseException:
             sock.close()
             raise
         idle.put(sock)
@@ -131,30 +135,33 @@ async def share(client, calls, seed=0):
     assert outcomes["abandoned"] > calls / 10
 
 
-@methods("both", pytest.param("kernel", marks=pytest.mark.slow))
-async def test_no_other_call_fails(method):
+async def test_no_other_call_fails():
     await share(with_sockets, 200)
 
 
 # In batches, so that none comes near the hang guard under coverage on a busy machine.
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("method", "client", "seed"),
+    ("client", "seed"),
     [
-        (method, client, seed)
-        for method, client, batches in [
-            ("both", with_httpx, 10),
-            ("both", with_sockets, 10),
-            ("both", with_requests, 2),
-            ("kernel", with_httpx, 2),
-            ("portable", with_httpx, 2),
+        (client, seed)
+        for client, batches in [
+            (with_httpx, 10),
+            (with_sockets, 10),
+            (with_requests, 2),
         ]
         for seed in range(batches)
     ],
-    indirect=["method"],
 )
-async def test_no_other_call_fails_in_many(method, client, seed):
+async def test_no_other_call_fails_in_many(client, seed):
     await share(client, 1000, seed)
+
+
+@needs_proc
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+async def test_no_other_call_fails_when_they_wait_in_c(seed):
+    await share(partial(with_sockets, read=poll_and_read), 1000, seed)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ import trio
 from trio_abandon import to_thread
 
 from ...helpers import PATIENCE, posix_only
-from ..tools import abandon, counts, leaves_no_call, until, wait_for  # noqa: F401
+from ..tools import abandon, counts, until, wait_for
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="Linux behaviour")
 

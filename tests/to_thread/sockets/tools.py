@@ -1,7 +1,7 @@
 """What the tests of ``interrupt_sockets`` share."""
 
-import math
 import os
+import select
 import socket
 import ssl
 import sys
@@ -11,19 +11,15 @@ import time
 import pytest
 
 from trio_abandon import to_thread
-from trio_abandon.to_thread._sockets import _search, _watch
+from trio_abandon.to_thread._sockets import _linux, _watch
 
 from ...helpers import PATIENCE
-from ..tools import wait_for
+from ..tools import Gate, settle, wait_for
 
 HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-needs_gil = pytest.mark.skipif(not HAS_GIL, reason="reads another thread's variables")
-
-
-def methods(*names):
-    return pytest.mark.parametrize("method", names, indirect=True)
+needs_proc = pytest.mark.skipif(not _linux.CAN_LOOK, reason="needs CPython on Linux")
 
 
 class Server:
@@ -117,18 +113,56 @@ def blocked(fn, *args, interrupt_sockets=True, **options):
     return future
 
 
+def caught(fn, *args):
+    """Return what `fn` raises."""
+    try:
+        value = fn(*args)
+    except BaseException as exc:
+        return exc
+    return AssertionError(f"it returned {value!r}")
+
+
+def error_once_abandoned(fn, *args):
+    """Abandon `fn` where it blocks, and return its error."""
+    errors = []
+    assert blocked(caught, fn, *args, discard=errors.append).cancel()
+    settle()
+    return errors[0]
+
+
+def after_abandonment(fn, *args):
+    """Return the value of `fn`, in a worker that is abandoned before it gets there."""
+    gate, values = Gate(), []
+    future = watched(lambda: gate() or fn(*args), discard=values.append)
+    assert gate.entered.wait(PATIENCE)
+    assert future.cancel()
+    gate.open()
+    settle()
+    return values[0]
+
+
+def is_interrupted(error):
+    return type(error) is to_thread.Interrupted and error.reason == "future cancelled"
+
+
 def cancel_in_vain(future):
-    """Cancel, and return when the watcher has tried all that it knows, repeatedly."""
-    visits, real, late = [], _watch._Interruption.visit, math.inf
-
-    def visit(self, survey):
-        start = time.monotonic()
-        real(self, survey)
-        visits.append(start > late)
-
+    """Cancel, and return when the watcher has looked at the worker several times."""
+    looks, real = [], _watch.SocketWatch.look
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_watch._Interruption, "visit", visit)
+        patch.setattr(_watch.SocketWatch, "look", lambda self: looks.append(real(self)))
         assert future.cancel()
-        late = time.monotonic() + 2 * _search.LINGER + _search.SEND_STAY
-        wait_for(lambda: sum(visits) >= 3 or not to_thread.statistics().abandoned)
+        wait_for(lambda: len(looks) > 3 or not to_thread.statistics().abandoned)
     assert to_thread.statistics().abandoned, "the worker was freed"
+
+
+def fill_backlog(stack):
+    """A listener on which a connect hangs."""
+    listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=0))
+    for _ in range(200):
+        sock = stack.enter_context(socket.socket())
+        sock.setblocking(False)
+        sock.connect_ex(listener.getsockname())
+        if not select.select([], [sock], [], 0.05)[1]:
+            sock.close()
+            return listener
+    pytest.skip("this system's backlog does not fill")

@@ -24,6 +24,7 @@ from ..._util._checks import call_sync
 from ..._util._ctrl_c import in_signal_handler
 from ..._util._exit import wait_after_run
 from .._sockets._watch import SocketWatch
+from .._sockets._wrappers import rebound
 from ._cleanup import Cleanup
 from ._hooks import NO_HOOKS, Hooks
 from ._interrupt import due_blocks, open_blocks
@@ -259,6 +260,7 @@ class Call:
         try:
             if self._sockets is not None:
                 self._sockets.begin()
+                sync_fn = rebound(sync_fn)
             self._result = call_sync("sync_fn", sync_fn, *args), None
         except BaseException as exc:
             self._result = None, exc
@@ -339,7 +341,7 @@ class Call:
         self._interrupt_error = error
 
     def caused(self, error: BaseException) -> bool:
-        """Whether `error` comes of a socket that we shut down, or of a block's hook."""
+        """Whether `error` comes of an interrupted socket call, or of a block's hook."""
         return error is self._interrupt_error or (
             self._sockets is not None
             and self._sockets.has_interrupted
@@ -406,4 +408,4 @@ class Call:
             self.reason = "process forked"  # lets its future be cancelled
             self.token._state.claim(Cancellation.now(self.reason, "os.fork()"))
         if self._sockets is not None:
-            self._sockets.end()
+            self._sockets.forget()

@@ -56,8 +56,8 @@ class Cleanup:
         """Under `lock`, so that a worker that ends now knows to expect a helper."""
         self._sockets = sockets
         if sockets is not None:
-            sockets.token = self._token
             self._blocks = list(blocks)
+            sockets.abandon(self._token, has_blocks=bool(blocks))
         if (on_abandon := self._hooks.on_abandon) is not None:
             self._hook = Interrupt(self._name, on_abandon, self._hooks.repeat_every)
         if self._hook is not None or self._blocks:
@@ -72,11 +72,8 @@ class Cleanup:
         own hook goes after them: it may close a socket, which wakes no reader and
         leaves nothing to shut down.
         """
-        if self._sockets is not None:
-            if self._blocks:
-                self._sockets.refuse_connects()
-            else:
-                self._sockets.interrupt()
+        if self._sockets is not None and not self._blocks:
+            self._sockets.interrupt()
         if self.tried is not None and not start_interrupting(
             self._name, partial(self._help, self._interrupt)
         ):

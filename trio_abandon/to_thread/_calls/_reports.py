@@ -6,6 +6,7 @@ import logging
 
 import trio
 
+from ..._cancel._errors import Interrupted, find_cancellation
 from ..._cancel._token import CancelToken
 from ..._util._errors import safe_repr
 from ..._util._log import log_error, logger
@@ -25,6 +26,8 @@ def log_abandoned(name: str, age: float, reason: str) -> None:
 def may_be_lost_connection(error: BaseException) -> bool:
     """Each client has its own errors for that. A `KeyError` is more likely a bug."""
     kind = type(error)
+    if isinstance(find_cancellation(error), Interrupted):
+        return True
     return issubclass(kind, (OSError, EOFError)) or kind.__module__ not in (
         "builtins",
         "trio",

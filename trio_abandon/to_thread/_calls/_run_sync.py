@@ -61,10 +61,10 @@ async def run_sync(
             the run has ended.
         wait_on_abandon: Before leaving, wait this long at most, shielded, for the
             worker and the hooks. A shared resource is safe to reuse only after both.
-        interrupt_sockets: On abandonment, shut down the socket that the worker is
-            blocked on, now and whenever it blocks again, and refuse its new connects.
-            It does not matter who opened the socket, or when. A connection that
-            another thread is using is left alone.
+        interrupt_sockets: On abandonment, hang up on the connection that the worker
+            waits on, and have that socket call raise `Interrupted`. So does each later
+            one that would wait, apart from 5 s of cleanup. A reply that is on its way
+            is lost. A listener, a datagram socket and an HTTP/2 connection stay open.
         limiter: By default `current_default_limiter`. A `trio.CapacityLimiter` is held
             until the thread ends, as in Trio.
         thread_name: Names the thread, and the call in `abandoned_calls`.

@@ -1,7 +1,6 @@
-"""``interrupt_sockets``: freeing a worker that is blocked on a socket.
+"""``interrupt_sockets``: freeing a worker that waits on a socket.
 
-`_watcher` visits each abandoned call's `_watch`. There `_search` finds its sockets,
-`_bystanders` spares those that others need, and `_target` shuts the rest down. The
-evidence is in Python's frames (`_frames`, `_next_use`, `_held`, `_helpers`), in what
-Linux reports (`_procfs`) and in audit events (`_audit`).
+`_wrappers` routes a worker's socket calls to its `_watch`, which decides when one is
+interrupted. `_connections` does what that takes to a socket, and `_linux` finds the
+connection of a worker that waits in C, where no wrapper sees it.
 """

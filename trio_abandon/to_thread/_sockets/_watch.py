@@ -1,117 +1,361 @@
-"""The life of one call's watch: look, spare what others use, shut down, and repeat."""
+"""When a worker's socket call is interrupted, and what becomes of the socket.
+
+A worker makes each socket call through its `SocketWatch`, which notes the wait. Whoever
+abandons the worker hangs up on that socket, and the call raises `Interrupted` on its
+way out, whatever it got. Later calls raise on their way in. One watcher thread comes
+back for what neither can settle at once: a send that blocks later, a cleanup that runs
+out of time, and a wait in C.
+"""
 
 from __future__ import annotations
 
-import errno
 import logging
+import math
 import os
+import socket
+import sys
 import threading
 import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
-from ..._util._log import log_error, logger
-from . import _watcher
-from ._audit import Worker
-from ._bystanders import Survey
-from ._search import Search
-from ._target import Target
+import trio
+from trio.lowlevel import start_thread_soon
 
-_CLOSED_MEANWHILE = (errno.EBADF, errno.ENOTSOCK, errno.ENOTCONN)
+from ..._cancel._errors import Interrupted
+from ..._cancel._token import CancelToken, TokenCancelled
+from ..._util._fork import reset_in_child
+from ..._util._log import log_error
+from . import _connections
+from ._linux import NativeThread
+from ._wrappers import Kind, current, wrap_methods
+
+T = TypeVar("T")
+
+#: The seconds that an abandoned worker's cleanup has for its I/O, in all.
+CLEANUP_TIME = 5.0
+#: How often the watcher looks, and a worker that waits on a shared socket.
+PAUSE = 0.01
+#: With many stuck workers the watcher slows down, to keep to this share of a core.
+WATCHER_SHARE = 0.01
+MAX_PAUSE = 1.0
+
+_STOP_REQUESTS = (Interrupted, TokenCancelled, trio.Cancelled, GeneratorExit)
 
 
-class SocketWatch(Worker):
-    """The sockets of one call. `begin` and `end` run on its worker."""
+@dataclass(slots=True)
+class _Wait:
+    """A socket call that the worker is in."""
 
-    _interruption: _Interruption | None = None
+    kind: Kind
+    sock: socket.socket
+    #: Whether it may block, on a connection that is the worker's to lose.
+    may_hang_up: bool
+    #: The exception that the worker was handling when it began.
+    handling: BaseException | None
+    is_interrupted: bool = False
 
-    def interrupt(self) -> None:
-        """Refuse new connections, and free the worker from now on. Does not block."""
-        self.refuse_connects()
-        if self.ended or self._interruption is not None:
-            return
-        self._interruption = interruption = _Interruption(self)
-        # The first look cannot be left to the watcher. The caller may close its client
-        # next, which leaves the worker blocked on a socket that has no number any more.
-        interruption.look(Survey())
-        _watcher.watch(interruption)
+
+class SocketWatch:
+    """The socket calls of one worker, from `begin` until `end`."""
+
+    # Defaults here cost nothing to the many calls that never change them.
+    #: Whether the worker has been given an `Interrupted`, or has lost a connection.
+    has_interrupted = False
+    has_ended = False
+    _has_raised = False
+    #: The call's token, once it is abandoned.
+    _token: CancelToken | None = None
+    #: False until the ``on_abandon`` blocks have had their turn.
+    _is_due = False
+    #: Whether a driver's own error may be the sign of the abandonment.
+    _expects_errors = False
+    _cleanup_deadline = math.inf
+    _wait: _Wait | None = None
+    _thread: NativeThread | None = None
+    _lost: tuple[weakref.ref[socket.socket], ...] = ()
+    _lost_inodes: tuple[int, ...] = ()
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        # We hang up only under this lock, and the worker takes it to leave a wait or
+        # the call. So it cannot have lent the connection to another thread, or closed
+        # it and freed its number, nor can its thread have gone on to another call. It
+        # is reentrant, since a finalizer may use a socket or abandon a call.
+        self._lock = threading.RLock()
+
+    # The worker's side.
+
+    def begin(self) -> None:
+        wrap_methods()
+        self._ident = threading.get_ident()
+        self._thread = NativeThread()
+        current.run = self._run
 
     def end(self) -> None:
-        Worker.end(self)
-        if self._interruption is not None:
-            self._interruption.close()
-            self._interruption = None
+        current.run = None
+        with self._lock:
+            self._thread = None
+            self.has_ended = True
+        if self._lost or self._lost_inodes:
+            _retire_this_thread()
 
-
-class _Interruption:
-    """What the watcher visits."""
-
-    def __init__(self, worker: Worker) -> None:
-        self.worker = worker
-        self._search: Search | None = Search(worker)
-        self._target = Target()
-        self._has_logged = False
-        # The worker's end waits for a visit, so that no duplicate outlives the call.
+    def forget(self) -> None:
+        """In a forked child: the sockets are the parent's, and the lock may be held."""
         self._lock = threading.RLock()
-        self._process = os.getpid()
+        self._token = self._thread = self._wait = None
+        self._is_due = False
+        self.has_ended = True
+        self._lost = self._lost_inodes = ()
 
-    def visit(self, survey: Survey) -> None:
-        if not self._shut_down(survey) and not self._target.sockets:
-            self.look(survey)
-            self._shut_down(survey)
-
-    def appointments(self) -> list[float]:
-        search = self._search
-        return search.decisive_times() if search and self.worker.own_sockets() else []
-
-    def look(self, survey: Survey) -> None:
-        search = self._search
-        if search is None or not self.worker.thread or search.is_pointless():
-            return
+    def _run(
+        self, kind: Kind, sock: socket.socket, may_block: bool, call: Callable[[], T]
+    ) -> T:
+        """Make one of the worker's socket calls."""
+        if self.has_interrupted and self._has_lost(sock):
+            # Or it would get an end of file, or an error that it may retry.
+            raise self._interrupted()
+        is_stream = _socket_type(sock) == socket.SOCK_STREAM
+        is_http2 = is_stream and may_block and _connections.is_http2(sock)
+        is_shared = kind is Kind.ACCEPT or is_http2 or not is_stream
+        wait = _Wait(kind, sock, may_block and not is_shared, sys.exception())
         try:
             with self._lock:
-                search.look(self._target, survey)
-                # The thread may have gone on to another call before we looked.
-                if self.worker.ended or not self._target.sockets:
-                    self._target.clear()
-        except Exception as exc:
-            self._fail(exc)
+                # We race with `interrupt`. It finds this wait, or we find that it came.
+                self._wait = wait
+                if wait.may_hang_up and kind is not Kind.SEND and self._must_stop(wait):
+                    self._hang_up(wait)
+            if not wait.is_interrupted:
+                if not (may_block and is_shared) or kind is Kind.CONNECT:
+                    result = call()
+                elif is_http2 and kind is Kind.SEND:
+                    # The data may be other requests' frames, and without it the two
+                    # ends' header tables no longer match. So this is never interrupted.
+                    result = call()
+                else:
+                    result = self._run_when_ready(wait, call)
+        except Exception:
+            if not self._leave(wait):
+                raise
+        finally:
+            self._leave(wait)
+        if not wait.is_interrupted:
+            return result
+        if is_http2:
+            _connections.reset_http2_stream()
+        elif kind is Kind.CONNECT:
+            # It is useless now, and `socket` and `ssl` close it only for an `OSError`.
+            sock.close()
+        raise self._interrupted()
 
-    def close(self) -> None:
-        if self._process != os.getpid():  # its holder does not exist in a forked child
-            self._lock = threading.RLock()
+    def _leave(self, wait: _Wait) -> bool:
         with self._lock:
-            self._search = None
-            self._target.clear()
+            self._wait = wait.handling = None
+        return wait.is_interrupted
 
-    def _shut_down(self, survey: Survey) -> bool:
-        target = self._target
-        if not target.sockets or time.monotonic() < target.due:
-            return False
+    def _run_when_ready(self, wait: _Wait, call: Callable[[], T]) -> T:
+        """Wait in short steps, on a socket that nobody may hang up on."""
+        sock, to_send = wait.sock, wait.kind is Kind.SEND
+        if not to_send and _connections.has_kernel_timeout(sock):
+            return call()  # which ends by itself
+        timeout = sock.gettimeout()
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        # Of the workers that are woken by one connection or datagram, only one may go
+        # on. The others would block in the real call, where nothing can free them.
+        reset_in_child(_turns.clear)
+        turn = _turns.setdefault(sock, threading.RLock())
+        while True:
+            if to_send and _connections.is_ready(sock, to_send=True):
+                return call()
+            if self._must_stop(wait):
+                wait.is_interrupted = True
+                raise InterruptedError
+            step = max(0, min(PAUSE, deadline - time.monotonic()))
+            is_ready = _connections.is_ready(sock, to_send=to_send, timeout=step)
+            if is_ready and not to_send and turn.acquire(timeout=step):
+                try:
+                    if _connections.is_ready(sock, to_send=False):
+                        return call()
+                finally:
+                    turn.release()
+            if step == 0:
+                raise TimeoutError("timed out")
+
+    def _has_lost(self, sock: socket.socket) -> bool:
+        if any(lost() is sock for lost in self._lost):
+            return True
+        if self._lost_inodes and sock.fileno() != -1:
+            return os.fstat(sock.fileno()).st_ino in self._lost_inodes
+        return False
+
+    def _interrupted(self) -> Interrupted:
+        assert self._token is not None
+        if self._has_raised and not self._is_cleaning_up(sys.exception()):
+            # A loop that catches everything and tries again cannot be made to end, but
+            # it need not take a whole core.
+            time.sleep(PAUSE)
+        self.has_interrupted = self._has_raised = True
+        return Interrupted(self._token.reason)
+
+    # The abandoning side.
+
+    def abandon(self, token: CancelToken, *, has_blocks: bool) -> None:
+        """Have new waits interrupted. Call this before the worker can see `token`.
+
+        If it `has_blocks` from ``on_abandon``, that holds only for connects until
+        `interrupt`: a database must get its cancel request before the hang-up.
+        """
+        self._token = token
+        self._is_due = not has_blocks
+        self._expects_errors = has_blocks
+
+    def interrupt(self) -> None:
+        """Free the worker, now and whenever it waits again. This does not block."""
+        self._is_due = True
+        # The first look cannot be left to the watcher. The caller may close its client
+        # next, which leaves the worker waiting on a socket that has no number any more.
+        self.look()
         try:
-            with self._lock:
-                ours = {self.worker.thread, *target.helpers}
-                for duplicate, found in list(target.sockets.items()):
-                    if survey.waiters(*found) - ours:
-                        target.spare(duplicate)
-                done = False
-                if target.sockets:
-                    self.worker.has_interrupted = True
-                    done = target.shut_down()
-                target.clear()
-                return done
-        except Exception as exc:
-            self._fail(exc)
-            return False
+            _watch(self)
+        except RuntimeError as exc:
+            log_error(logging.ERROR, exc, "no thread for the sockets of %r", self._name)
 
-    def _fail(self, error: Exception) -> None:
-        """Log once for each call, and not under the lock: a handler may block."""
+    def look(self) -> None:
+        """Hang up on the connection that the worker waits on, if it is time to."""
         with self._lock:
-            self._target.clear()
-        code = error.errno if isinstance(error, OSError) else None
-        if self._has_logged or code in _CLOSED_MEANWHILE:
-            return
-        self._has_logged = True
-        message = "could not shut down a socket of %r"
-        if code is None:
-            log_error(logging.ERROR, error, message, self.worker.name)
+            wait = self._wait
+            if wait is None:
+                self._look_for_wait_in_c()
+            elif wait.may_hang_up and self._must_stop(wait):
+                # Even if we did before: a connect that had not begun then is not ended.
+                is_send = wait.kind is Kind.SEND
+                if not (is_send and _connections.is_ready(wait.sock, to_send=True)):
+                    self._hang_up(wait)
+
+    def _hang_up(self, wait: _Wait) -> None:
+        if not wait.is_interrupted:
+            wait.is_interrupted = self.has_interrupted = True
+            alive = [lost for lost in self._lost if lost() is not None]
+            self._lost = (*alive, weakref.ref(wait.sock))
+        if wait.kind is Kind.SEND:
+            _connections.break_off(wait.sock)
         else:
-            logger.error(f"{message}: %s", self.worker.name, str(error))
+            _connections.hang_up(wait.sock)
+
+    def _look_for_wait_in_c(self) -> None:
+        def is_cleaning_up() -> bool:
+            handling: Any = sys._current_exceptions().get(self._ident)
+            if isinstance(handling, tuple):  # Python 3.11
+                handling = handling[1]
+            return self._is_cleaning_up(handling)
+
+        if self._thread is not None:
+            inode = self._thread.reset_connection(is_cleaning_up)
+            if inode is not None:
+                self._lost_inodes = (*self._lost_inodes, inode)
+                self.has_interrupted = self._expects_errors = True
+
+    # The rule.
+
+    def _must_stop(self, wait: _Wait) -> bool:
+        if self._token is None:
+            return False
+        if not self._is_due and wait.kind is not Kind.CONNECT:
+            return False
+        return not self._is_cleaning_up(wait.handling)
+
+    def _is_cleaning_up(self, handling: BaseException | None) -> bool:
+        """Whether I/O under `handling` is cleanup, which still has time left.
+
+        Being in an ``except`` block is not enough, as that is where some clients retry.
+        """
+        if handling is None:
+            return False
+        if not (self._expects_errors or _follows_stop_request(handling)):
+            return False
+        now = time.monotonic()
+        self._cleanup_deadline = min(self._cleanup_deadline, now + CLEANUP_TIME)
+        return now < self._cleanup_deadline
+
+
+def _follows_stop_request(error: BaseException) -> bool:
+    """Whether `error` asks the worker to stop, or was raised while handling one."""
+    errors: list[BaseException | None] = [error]
+    seen = set()  # the links can form a loop
+    while errors:
+        each = errors.pop()
+        if each is None or id(each) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, _STOP_REQUESTS):
+            return True
+        errors += each.__context__, each.__cause__
+        if isinstance(each, BaseExceptionGroup):
+            errors += each.exceptions
+    return False
+
+
+#: `socket.socket.type`, without the cost of making an enum.
+_socket_type: Callable[[socket.socket], int] = vars(socket.SocketType)["type"].__get__
+
+_turns: weakref.WeakKeyDictionary[socket.socket, threading.RLock]
+_turns = weakref.WeakKeyDictionary()
+
+
+def _retire_this_thread() -> None:
+    """Have this thread exit after its job, and not go back to Trio's cache.
+
+    A dead connection in a `threading.local`, as Django keeps them, would fail every
+    later call that the thread ran. Trio has no public way. So the thread gets a cache
+    of its own, and a lock that tells it at once that it has waited for a job in vain.
+    """
+    target = getattr(threading.current_thread(), "_target", None)
+    worker: Any = getattr(target, "__self__", None)
+    if hasattr(worker, "_thread_cache") and hasattr(worker, "_worker_lock"):
+        worker._thread_cache = type(worker._thread_cache)()
+        worker._worker_lock = SimpleNamespace(acquire=lambda timeout: False)
+
+
+# The watcher. It runs for as long as there are abandoned workers with the option.
+
+_watched: set[SocketWatch] = set()
+_has_watcher = False
+_watcher_lock = threading.RLock()
+
+
+def _watch(new: SocketWatch) -> None:
+    """Raises `RuntimeError` if the OS refuses a thread. The next call tries again."""
+    global _has_watcher
+    reset_in_child(_forget_watcher, _watcher_lock)
+    with _watcher_lock:
+        _watched.add(new)
+        if not _has_watcher:
+            start_thread_soon(_run_watcher, lambda end: end.unwrap(), "sockets")
+            _has_watcher = True
+
+
+def _run_watcher() -> None:
+    global _has_watcher
+    pause = PAUSE
+    while True:
+        time.sleep(pause)
+        start = time.thread_time()
+        with _watcher_lock:
+            _watched.difference_update([x for x in list(_watched) if x.has_ended])
+            watches = list(_watched)
+            if not watches:
+                _has_watcher = False
+                return
+        for watch in watches:
+            watch.look()
+        cost = time.thread_time() - start
+        pause = min(max(cost / WATCHER_SHARE, PAUSE), MAX_PAUSE)
+
+
+def _forget_watcher() -> None:
+    global _has_watcher
+    _watched.clear()
+    _has_watcher = False
