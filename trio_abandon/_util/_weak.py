@@ -21,6 +21,6 @@ class WeakTable(Generic[T]):
         # CPython would drop a Ctrl-C that landed in a Python function there.
         self._refs[key] = weakref.ref(value, partial(self._refs.pop, key))
 
-    def values(self, first_key: int = 0) -> list[T]:
-        found = [ref() for key, ref in self._refs.copy().items() if key >= first_key]
+    def values(self) -> list[T]:
+        found = [ref() for ref in self._refs.copy().values()]
         return [value for value in found if value is not None]
