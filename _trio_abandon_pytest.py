@@ -34,8 +34,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("trio_abandon").addoption(
         "--sweep-replay",
         type=_parse_replay,
-        metavar="seed=N,only=N",
-        help="rerun one point of a sweep, as its failure printed it",
+        metavar="only=RUN",
+        help="repeat one run of a sweep, as its failure printed it",
     )
 
 

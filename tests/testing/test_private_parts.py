@@ -11,16 +11,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import trio
 
-from trio_abandon.testing._sweep._schedule import controlled_schedule
-from trio_abandon.testing._sweep._thread_starts import wrapped_jobs
-from trio_abandon.testing._sweep.clock import _executors
-from trio_abandon.testing._sweep.tracing._bytecode import handlers_around, is_returning
+from trio_abandon.testing._sweep import _threads
+from trio_abandon.testing._sweep._swallowing import handlers_around, is_returning
+from trio_abandon.testing._sweep._trio_internals import (
+    CtrlC,
+    Timers,
+    hooks,
+    hooks_installed,
+    scopes_around,
+)
 
 from ..helpers import PATIENCE
 
 
-def test_trios_scheduling_switch():
-    message = "Trio has changed how it orders a batch of tasks: see _sweep/_schedule.py"
+def test_trios_scheduling_switch(monkeypatch):
+    message = "Trio has changed how it orders a batch of tasks: see _trio_internals.py"
     for name in "_ALLOW_DETERMINISTIC_SCHEDULING", "_r":
         assert hasattr(trio._core._run, name), message
 
@@ -33,25 +38,56 @@ def test_trios_scheduling_switch():
                 nursery.start_soon(note, number)
 
     ran = []
-    with controlled_schedule(threading.current_thread(), lambda batch: None):
+    monkeypatch.setattr(hooks, "arrange", lambda batch: None)
+    with hooks_installed():
         trio.run(main)
     assert ran == [5, 4, 3, 2, 1, 0], message
 
 
-async def test_trios_thread_cache():
-    message = "Trio has changed how it starts a job: see _sweep/_thread_starts.py"
+async def test_trios_thread_cache(monkeypatch):
+    message = "Trio has changed how it starts a job: see _trio_internals.py"
     assert hasattr(trio._core._thread_cache, "ThreadCache"), message
     seen = []
-    with wrapped_jobs(
-        threading.current_thread(), lambda *args: seen.append(args[1]) or args[0]
-    ):
+    monkeypatch.setattr(hooks, "wrap_job", lambda job, how: seen.append(how) or job)
+    with hooks_installed():
         await trio.to_thread.run_sync(int)
         trio.lowlevel.start_thread_soon(int, lambda result: None)
     assert seen == [True, False], message
 
 
+def test_trios_table_of_deadlines():
+    message = "Trio has changed how it keeps deadlines: see _trio_internals.py"
+
+    async def main():
+        timers = Timers(lambda _, frame: set_by.append(frame.f_back), fired.append)
+        with trio.move_on_after(1) as outer, trio.move_on_after(2) as inner:
+            assert timers.pending == {outer: 1, inner: 2}, message
+            task = trio.lowlevel.current_task()
+            assert list(scopes_around(task))[:2] == [inner, outer], message
+            await trio.sleep(3)
+        assert (timers.pending, fired) == ({}, [outer]), message
+        assert set_by == [sys._getframe()] * 2, message
+
+    set_by, fired = [], []
+    trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+
+
+async def test_how_trio_delivers_ctrl_c():
+    message = "Trio has changed how it delivers Ctrl-C: see _trio_internals.py"
+    ctrl_c, raised = CtrlC(trio.lowlevel.current_task()), False
+    try:
+        ctrl_c.press()
+        assert ctrl_c.is_pending(), message
+        await trio.lowlevel.checkpoint()
+    except KeyboardInterrupt:
+        raised = not ctrl_c.is_pending()
+    finally:
+        ctrl_c.withdraw()
+    assert raised, message
+
+
 async def test_the_frames_in_which_trio_waits():
-    message = "Trio's waits have other frames now: see _sweep/clock/_io.py, _workers.py"
+    message = "Trio's waits have other frames now: see _sweep/_clock.py, _threads.py"
     limiter = trio.CapacityLimiter(1)
     await limiter.acquire()
     ours, theirs = trio.socket.socketpair()
@@ -73,15 +109,15 @@ async def test_the_frames_in_which_trio_waits():
 
 
 def test_thread_pool_executor():
-    message = "ThreadPoolExecutor has changed: see _sweep/clock/_executors.py"
+    message = "ThreadPoolExecutor has changed: see _sweep/_threads.py"
 
     def look():
         thread = threading.current_thread()
-        assert _executors._belongs_to_executor(thread), message
+        assert _threads._belongs_to_executor(thread), message
         assert thread._args[0]() is pool, message
         assert queued.wait(PATIENCE)
-        assert _executors.has_work_coming(thread), message
-        assert not _executors.is_idle_executor(thread), message
+        assert _threads.has_work_coming(thread), message
+        assert not _threads.is_idle_executor(thread), message
 
     queued = threading.Event()
     with ThreadPoolExecutor(1) as pool:
@@ -94,7 +130,7 @@ def test_thread_pool_executor():
 
 
 def test_cpythons_exception_tables():
-    message = "CPython compiles handlers differently: see _sweep/tracing/_bytecode.py"
+    message = "CPython compiles handlers differently: see _sweep/_swallowing.py"
 
     def depth():
         frame = sys._getframe(1)

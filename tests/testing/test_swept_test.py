@@ -227,7 +227,7 @@ def test_a_suite_and_the_replay_of_one_failure(folder):
 
     failure = messages["test_it[a bug]"]
     command = shlex.split(re.search("Replay it with: pytest (.*)", failure)[1])
-    assert command[1].startswith("--sweep-replay=seed=3,only=")
+    assert command[1].startswith("--sweep-replay=only=cancel:")
     (folder / "runs.txt").unlink()
     assert run_pytest(folder, *command)[1] == {"test_it[a bug]": failure}
     assert (folder / "runs.txt").read_text() == "a bug\n" * 2
@@ -271,7 +271,8 @@ async def test_swept(trial):
 
 def test_the_replay_option():
     assert parse_replay("seed=-1,only=20") == {"seed": -1, "only": 20}
+    assert parse_replay("only=cancel+fail:0@12ab") == {"only": "cancel+fail:0@12ab"}
     assert parse_replay("seed=4") == {"seed": 4}
-    for text in "3", "seed=1,only=0", "only=2", "seed=1,other=2":
-        with pytest.raises(argparse.ArgumentTypeError, match="seed=0,only=3"):
+    for text in "3", "seed=1,only=0", "only=x", "seed=a", "seed=1,other=2":
+        with pytest.raises(argparse.ArgumentTypeError, match="such as only="):
             parse_replay(text)

@@ -3,7 +3,7 @@
 from ._promptly import assert_cancels_promptly
 from ._stuck import StuckCall
 from ._sweep._report import CancellationBug, SweepReport
-from ._sweep._sweep import sweep_cancellation
+from ._sweep._search import sweep_cancellation
 from ._sweep._trial import Trial
 
 __all__ = [

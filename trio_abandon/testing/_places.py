@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import chain, groupby
+from itertools import chain, filterfalse, groupby
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple, TypeAlias
@@ -58,12 +58,13 @@ def _is_plumbing(module: object, filename: str) -> bool:
     return package in _PLUMBING
 
 
+def place_of(frame: FrameType, lineno: int) -> Place:
+    code = frame.f_code
+    return Place(code.co_filename, lineno, code.co_name, module_of(frame))
+
+
 def stack_of(frames: Iterable[tuple[FrameType, int]]) -> Stack:
-    return [
-        Place(frame.f_code.co_filename, lineno, frame.f_code.co_name, module_of(frame))
-        for frame, lineno in frames
-        if not is_plumbing(frame)
-    ]
+    return [place_of(frame, line) for frame, line in frames if not is_plumbing(frame)]
 
 
 def thread_frames(frame: FrameType | None) -> list[tuple[FrameType, int]]:
@@ -74,10 +75,15 @@ def thread_stack(ident: int | None) -> Stack:
     return stack_of(thread_frames(sys._current_frames().get(ident or 0)))
 
 
+def frames_of(task: Task) -> Stack:
+    if task.coro.cr_frame is None:  # Trio 0.31 cannot walk a task that has ended
+        return []
+    return stack_of(task.iter_await_frames())
+
+
 def task_stack(task: Task) -> Stack:
     """Where `task` waits; if none of that is the user's code, after its parent."""
-    ended = task.coro.cr_frame is None  # Trio 0.31 cannot walk such a task
-    stack = [] if ended else stack_of(task.iter_await_frames())
+    stack = frames_of(task)
     if any(map(is_own, stack)) or task.parent_nursery is None:
         return stack
     return task_stack(task.parent_nursery.parent_task) + stack
@@ -94,7 +100,12 @@ def current_stack() -> Stack:
 
 def is_own(place: Place) -> bool:
     """Whether it is in the user's code, and not in an installed package."""
-    return not _is_installed(place.filename)
+    return not (_is_installed(place.filename) or is_backend(place))
+
+
+def is_backend(place: Place) -> bool:
+    """anyio's backend only passes calls on to Trio, wherever anyio is installed."""
+    return place.module.startswith(("anyio._backends.", "anyio._core._eventloop"))
 
 
 @lru_cache(maxsize=1024)
@@ -105,7 +116,8 @@ def _is_installed(filename: str) -> bool:
 def most_telling(*stacks: Stack) -> Place | None:
     """The innermost place of the first stack that has one, the user's if possible."""
     places = [place for stack in stacks for place in reversed(stack)]
-    return next(chain(filter(is_own, places), places), None)
+    own = filter(is_own, places)
+    return next(chain(own, filterfalse(is_backend, places), places), None)
 
 
 def render(stack: Stack) -> list[str]:

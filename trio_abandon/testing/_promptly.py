@@ -23,7 +23,7 @@ from .._util._checks import (
 from ..to_thread._calls import _registry
 from ._places import render, task_stack
 from ._stuck import StuckCall, overdue
-from ._sweep.clock._clock import exceeds
+from ._sweep._clock import exceeds
 
 Ts = TypeVarTuple("Ts")
 

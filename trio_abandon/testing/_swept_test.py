@@ -10,7 +10,7 @@ import argparse
 import inspect
 import re
 import shlex
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from functools import partial
 from typing import Any, NoReturn
@@ -18,21 +18,28 @@ from typing import Any, NoReturn
 import pytest
 import trio.testing
 
-from ._sweep._errors import real_errors
 from ._sweep._options import Options
-from ._sweep._report import CancellationBug, SweepReport
-from ._sweep._subject import Setup
-from ._sweep._sweep import Sweep
+from ._sweep._report import CancellationBug, SweepReport, real_errors
+from ._sweep._run import Setup
+from ._sweep._search import Search
 from ._sweep._trial import Trial
 
 
-def parse_replay(text: str) -> dict[str, int]:
-    found = re.fullmatch(r"seed=(-?\d+)(?:, ?only=([1-9]\d*))?", text.strip())
-    if found is None:
+def parse_replay(text: str) -> dict[str, Any]:
+    """The options that ``--sweep-replay=text`` stands for."""
+    options: dict[str, Any] = {}
+    try:
+        for part in text.split(","):
+            name, value = part.strip().split("=")
+            if name not in ("seed", "only"):
+                raise ValueError(name)
+            options[name] = int(value) if re.fullmatch(r"-?\d+", value) else value
+        Options(**options)
+    except (TypeError, ValueError):
         raise argparse.ArgumentTypeError(
-            f"give what the failure printed, such as seed=0,only=3, not {text!r}"
-        )
-    return {"seed": int(found[1])} | ({"only": int(found[2])} if found[2] else {})
+            f"give what the failure printed, such as only=cancel:0.2.1, not {text!r}"
+        ) from None
+    return options
 
 
 class SweptTest:
@@ -72,7 +79,7 @@ class SweptTest:
         self._item.fixturenames = self._fixture_names
         self._stashed = dict(self._item.stash._storage)
         try:
-            return Sweep(self, self._options).run()
+            return Search(self, self._options).run()
         except CancellationBug as bug:
             # pytest-trio groups every error, and pytest prints such a chain twice.
             errors = [] if bug.__cause__ is None else real_errors(bug.__cause__)
@@ -108,8 +115,20 @@ class SweptTest:
 
     def replay_command(self, replay: dict[str, Any]) -> str:
         test = self._item.config.cwd_relative_nodeid(self._item.nodeid)
-        point = ",".join(f"{n}={replay[n]}" for n in ("seed", "only") if n in replay)
-        return f"pytest {shlex.quote(test)} --sweep-replay={point}"
+        command = f"pytest {shlex.quote(test)}"
+        if "only" in replay:
+            command += f" --sweep-replay=only={replay['only']}"
+        return command
+
+    def write(self, text: str, *, is_progress: bool) -> None:
+        plugins = self._item.config.pluginmanager
+        reporter = plugins.get_plugin("terminalreporter")
+        if reporter is None or (is_progress and not reporter.isatty):
+            return
+        # The reporter's own `write` would count the text, and misplace its next dots.
+        capture = plugins.get_plugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else nullcontext():
+            print(text, end="", flush=True)
 
 
 def _hand_over(async_fn: Any, *, clock: object, instruments: Any) -> Setup:

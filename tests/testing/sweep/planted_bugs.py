@@ -307,14 +307,14 @@ async def finished_sibling_leaks_its_value(trial, fixed):
     assert not opened
 
 
-@planted("failed", seed=1, schedules=20)
+@planted("failed", schedules=20)
 async def needs_a_particular_order(trial, fixed):
-    """The log is closed first only if three tasks clean up in one order of six."""
+    """It shows only if three tasks clean up in one order of six."""
     order = []
 
     async def worker(name):
         try:
-            await trio.sleep(1)  # blamed
+            await trio.sleep(1)
         except trio.Cancelled:
             order.append(name)
             raise
@@ -325,7 +325,7 @@ async def needs_a_particular_order(trial, fixed):
                 nursery.start_soon(worker, name)
     if fixed:
         order.append("log")
-    assert order != ["log", "writer", "reader"]
+    assert order != ["log", "reader", "writer"]  # blamed
 
 
 @planted("swallowed")

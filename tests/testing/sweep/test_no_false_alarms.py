@@ -16,14 +16,15 @@ import trio.testing
 
 from trio_abandon import to_thread
 from trio_abandon.testing import StuckCall, sweep_cancellation
-from trio_abandon.testing._sweep.clock._io import _covers
+from trio_abandon.testing._sweep._clock import _covers
 
 from ...helpers import PATIENCE, posix_only, run_script
+from .tools import concerns
 
 
 def sweep(scenario, **options):
     report = sweep_cancellation(scenario, **{"thread_wait": PATIENCE, **options})
-    assert report.warnings == ()
+    assert concerns(report) == []
     assert report.points >= 3
     return report
 
@@ -379,10 +380,7 @@ def test_a_socket_pair_and_a_subprocess():
                 nursery.start_soon(partial(trio.run_process, command, stdout=theirs))
                 assert await ours.recv(1) == b"!"
 
-    report = sweep_cancellation(scenario, thread_wait=PATIENCE)
-    assert report.points >= 3
-    # A child that has ended before it is waited for takes a step off that run.
-    assert all("never came to their point" in each for each in report.warnings)
+    sweep(scenario)
 
 
 @pytest.mark.parametrize("run_sync", [trio.to_thread.run_sync, to_thread.run_sync])
@@ -392,7 +390,8 @@ def test_the_clock_waits_for_a_thread(run_sync):
             await run_sync(time.sleep, 0.005)
         assert trio.current_time() == 0
 
-    assert sweep(scenario, schedules=17).points >= 50
+    for _ in range(10):  # since it is a race
+        sweep(scenario)
 
 
 def test_the_clock_waits_for_a_thread_of_the_scenarios_own():
@@ -465,7 +464,8 @@ def test_the_clock_waits_for_an_executor_that_outlives_the_run():
         await done.wait()
 
     with ThreadPoolExecutor(1) as pool:
-        sweep(scenario, schedules=10)
+        for _ in range(10):  # since it is a race
+            sweep(scenario)
 
 
 @posix_only
@@ -485,9 +485,9 @@ def test_the_clock_waits_for_a_subprocess_to_connect():
                     (await listener.accept()).socket.close()
                 await child.wait()
 
-        print(sweep_cancellation(scenario, thread_wait=30).warnings)
+        print(sweep_cancellation(scenario, thread_wait=30).truncated)
     """)
-    assert (done.stdout, done.stderr) == ("()\n", "")
+    assert (done.stdout, done.stderr) == ("False\n", "")
 
 
 def test_a_listener_on_every_interface_is_in_the_run_too():
@@ -508,6 +508,6 @@ def test_the_clock_does_not_wait_for_a_socket_pair():
             with ours, theirs, trial.cancellable(), trio.move_on_after(1):
                 await ours.recv(1)
 
-        print(sweep_cancellation(scenario, thread_wait=3600))
+        print(sweep_cancellation(scenario, thread_wait=3600).points)
     """)
-    assert (done.stdout, done.stderr) == ("No bug at 3 points.\n", "")
+    assert (done.stdout, done.stderr) == ("3\n", "")

@@ -35,7 +35,7 @@ def test_maybe_fail_finds_a_cleanup_that_handles_only_cancellation():
     plain = sweep_cancellation(partial(scenario, fake_fails=False))
     bug = bug_in(scenario)
     assert (bug.kind, blamed(bug)) == ("failed", 'trial.maybe_fail(OSError("reset"))')
-    assert "with no cancellation, trial.maybe_fail() raised" in str(bug)
+    assert "1. At 1 s, trial.maybe_fail() raised OSError." in str(bug)
     assert_replays(scenario, bug)
     fixed = sweep_cancellation(partial(scenario, caught=BaseException))
     assert (fixed.points, fixed.warnings) == (plain.points + 1, ())
@@ -124,7 +124,7 @@ def test_ignore_turns_a_packages_swallow_into_a_warning(tmp_path):
     assert warning.endswith("except BaseException:")
     for also in "swallowed", "failed":
         bug = bug_in(buggy := partial(scenario, also=also), ignore=["vendor"])
-        assert (bug.kind, bug.replay["only"]) == (also, 1)
+        assert bug.kind == also
         assert_replays(buggy, bug)
 
 

@@ -10,6 +10,7 @@ from trio_abandon.testing import CancellationBug, sweep_cancellation
 from ...helpers import ROOT, run_python
 from . import planted_bugs
 from .planted_bugs import BUGS
+from .tools import bug_in, concerns
 
 # The others leave a thread behind, so they are swept in a subprocess only.
 TIDY = [name for name in BUGS if BUGS[name].kind not in ("no exit", "leaked thread")]
@@ -39,7 +40,7 @@ def test_the_bug_is_found_at_its_line(name, found):
 def test_the_fixed_twin_passes(name):
     report = BUGS[name].sweep(fixed=True, schedules=2, thread_wait=10)
     assert report.points > 2
-    assert report.warnings == ()
+    assert concerns(report) == []
 
 
 @pytest.mark.parametrize("name", TIDY)
@@ -62,13 +63,13 @@ def test_the_arguments_in_the_report_replay_it(name):
     )
 
 
-def test_one_schedule_can_miss_what_many_find():
+def test_one_schedule_can_miss_what_many_or_a_deeper_search_find():
     planted = BUGS["needs_a_particular_order"]
     scenario = partial(planted.scenario, fixed=False)
-    assert sweep_cancellation(scenario, seed=planted.options["seed"]).points
-    with pytest.raises(CancellationBug) as caught:
-        planted.sweep(fixed=False)
-    assert caught.value.replay["seed"] > planted.options["seed"]
+    assert sweep_cancellation(scenario).points
+    # A random order turns many batches. The story keeps the one that matters.
+    for options in {"schedules": 20}, {"depth": 2}:
+        assert "by 2 deviations" in str(bug_in(scenario, **options))
 
 
 @pytest.mark.slow

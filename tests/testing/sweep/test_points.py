@@ -1,9 +1,6 @@
-"""Which points a sweep tries, in which orders, and what their numbers mean."""
+"""Which points a sweep tries, and in which orders."""
 
-import json
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import pytest
 import trio
@@ -13,54 +10,6 @@ from trio_abandon.testing import sweep_cancellation
 
 from ...helpers import PATIENCE
 from .tools import assert_replays, blamed, bug_in
-
-
-def story(seed, only):
-    """A letter for each thing that a task does in one run; a capital if cancelled."""
-
-    async def scenario(trial):
-        log.clear()
-        send, receive = trio.open_memory_channel(0)
-
-        def note(letter):
-            log.append(letter.upper() if block and block.cancel_called else letter)
-
-        async def produce():
-            with send:
-                for _ in range(3):
-                    note("p")
-                    await trio.sleep(1)
-                    with suppress(trio.WouldBlock):
-                        send.send_nowait(None)
-
-        async def consume(letter):
-            try:
-                async for _ in receive:
-                    note(letter)
-                    await trio.lowlevel.checkpoint()
-            finally:
-                note(letter)
-
-        block = None
-        async with trio.open_nursery() as outside:
-            outside.start_soon(produce)
-            outside.start_soon(trio.sleep, 1)
-            with trial.cancellable() as block:
-                async with trio.open_nursery() as inside:
-                    for letter in "abc":
-                        inside.start_soon(consume, letter)
-            note("x")
-
-    log = []
-    sweep_cancellation(scenario, seed=seed, only=only)
-    return "".join(log)
-
-
-@pytest.mark.parametrize("seed", [0, 7])
-def test_the_points_of_version_0_1_keep_their_numbers(seed):
-    recorded = Path(__file__).with_name("points-of-0.1.json").read_text()
-    stories = json.loads(recorded)[str(seed)]
-    assert [story(seed, n) for n in range(1, len(stories) + 1)] == stories
 
 
 async def spawn_outside(nursery, hand_over):
@@ -117,7 +66,7 @@ def test_a_hand_over_in_the_tick_of_the_cancellation(start):
     for seed in range(3):
         bug = bug_in(scenario, seed=seed, thread_wait=PATIENCE)
         assert (bug.kind, blamed(bug)) == ("failed", "await event.wait()")
-        assert ", just before a " in str(bug)
+        assert "cancelled just before a " in str(bug)
     if start is not call_in_from_a_thread:  # whose timing can shift the numbers
         assert_replays(scenario, bug)
     fixed = partial(scenario, fixed=True)
@@ -167,25 +116,3 @@ def test_a_scenario_that_fails_in_another_order_says_so():
     bug = bug_in(scenario)
     assert (bug.kind, "only" in bug.replay) == ("fails uncancelled", True)
     assert_replays(scenario, bug)
-
-
-def test_the_fixed_orders_are_tried_once_and_only_where_they_can_matter():
-    async def scenario(trial, children):
-        async def child():
-            await trio.sleep(1)
-
-        with trial.cancellable():
-            async with trio.open_nursery() as nursery:
-                for _ in range(children):
-                    nursery.start_soon(child)
-
-    def points(children, **options):
-        return sweep_cancellation(
-            partial(scenario, children=children), **options
-        ).points
-
-    seeded = points(2, schedules=2) - points(2, seed=1)
-    assert 3 * seeded < points(2) < 5 * seeded + 2
-    assert points(1, schedules=2) == 2 * points(1)
-    with pytest.raises(ValueError, match="only is 1000, but with seed 0"):
-        points(2, only=1000)

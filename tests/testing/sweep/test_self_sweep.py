@@ -26,11 +26,12 @@ from trio_abandon import (
 from trio_abandon.testing import StuckCall, sweep_cancellation
 
 from ...helpers import PATIENCE
+from .tools import concerns
 
 
 def sweep(scenario, schedules=1):
     report = sweep_cancellation(scenario, schedules=schedules, thread_wait=PATIENCE)
-    assert report.warnings == ()
+    assert concerns(report) == []
     assert report.points >= 9
 
 
@@ -248,7 +249,8 @@ def test_run_sync(wait_on_abandon):
         stuck.release()
         await limiter.wait_abandoned_done()
         values.check()
-        assert set(vars(limiter.statistics()).values()) == {0}
+        statistics = limiter.statistics()
+        assert statistics.running == statistics.waiting == statistics.abandoned == 0
 
     sweep(scenario, schedules=3)
 

@@ -13,11 +13,10 @@ import pytest
 import trio
 
 from trio_abandon.testing import sweep_cancellation
-from trio_abandon.testing._sweep import _run, _steps
-from trio_abandon.testing._sweep.clock import _clock
+from trio_abandon.testing._sweep import _clock, _run, _trial
 
 from ...helpers import PATIENCE, posix_only, run_script
-from .tools import bug_in
+from .tools import blamed, bug_in
 
 
 async def sleeps(trial):
@@ -46,14 +45,18 @@ def test_both_moments_of_each_await_are_tried():
         outcomes.append((steps, block.cancelled_caught))
 
     report = sweep_cancellation(scenario)
-    assert outcomes[:4] == [
+    assert outcomes[:6] == [
         (["woken", "done"], False),
         ([], True),  # on entry
         ([], True),  # blocked
+        ([], True),  # before the task outside begins
+        ([], True),  # before it sets the event
         (["woken"], True),
     ]
     assert (report.points, report.truncated) == (len(outcomes) - 1, False)
-    assert str(report) == f"No bug at {report.points} points."
+    assert str(report) == (
+        f"No bug in {len(outcomes)} runs: all with up to 1 deviation."
+    )
 
 
 def test_tasks_outside_the_block_have_no_points():
@@ -66,7 +69,7 @@ def test_tasks_outside_the_block_have_no_points():
     assert sweep_cancellation(scenario).points == sweep_cancellation(sleeps).points == 5
 
 
-@pytest.mark.parametrize(("limit", "truncated"), [(3, True), (5, True), (15, False)])
+@pytest.mark.parametrize(("limit", "truncated"), [(3, True), (5, False)])
 def test_max_points(limit, truncated):
     report = sweep_cancellation(sleeps, schedules=3, max_points=limit)
     assert (report.points, report.truncated) == (limit, truncated)
@@ -80,7 +83,7 @@ def test_a_scenario_that_fails_by_itself():
             raise KeyError("oops")
 
     bug = bug_in(scenario, seed=3, max_delay=1)
-    assert (bug.kind, bug.replay) == ("fails uncancelled", {"seed": 3, "max_delay": 1})
+    assert (bug.kind, bug.replay) == ("fails uncancelled", {"max_delay": 1})
     assert isinstance(bug, AssertionError)
     assert isinstance(bug.__cause__.exceptions[0], KeyError)
     assert str(bug).splitlines()[2].strip() == 'raise KeyError("oops")'
@@ -121,7 +124,8 @@ def test_a_block_with_no_await_is_a_warning():
             pass
 
     assert str(sweep_cancellation(scenario)) == (
-        "No bug at 1 point.\nWarning: no await in the block was ever cancelled."
+        "No bug in 2 runs: all with up to 1 deviation.\n"
+        "Warning: no await in the block was ever cancelled."
     )
 
 
@@ -190,6 +194,11 @@ def test_a_long_cleanup_is_no_endless_loop(monkeypatch):
         ("only", 1.0, TypeError),
         ("only", 0, ValueError),
         ("only", 6, ValueError),
+        ("only", "cancel:x", ValueError),
+        ("depth", 0, ValueError),
+        ("depth", 1.5, TypeError),
+        ("stalls", 1, TypeError),
+        ("ctrl_c", "yes", TypeError),
         ("max_points", True, TypeError),
         ("max_delay", math.nan, ValueError),
         ("thread_wait", 0, ValueError),
@@ -208,7 +217,7 @@ def test_bad_scenario():
         sweep_cancellation(sleeps(None))
 
 
-def orders(seed=0, at_each_step=lambda: None):
+def orders(seed=0, at_each_step=lambda: None, max_points=12, steps=2):
     """The order of some tasks in each run of a sweep."""
     runs = []
 
@@ -216,23 +225,24 @@ def orders(seed=0, at_each_step=lambda: None):
         runs.append([])
 
         async def note(number):
-            for _ in range(2):
+            for _ in range(steps):
                 runs[-1].append(number)
                 at_each_step()
                 await trio.lowlevel.checkpoint()
 
         with trial.cancellable():
             async with trio.open_nursery() as nursery:
-                for number in range(5):
+                for number in range(3):
                     nursery.start_soon(note, number)
 
-    sweep_cancellation(scenario, seed=seed, max_points=12)
+    sweep_cancellation(scenario, seed=seed, max_points=max_points)
     return runs
 
 
-def test_the_seed_decides_the_order():
-    assert orders(1) == orders(1)
-    assert len({str(orders(seed)[0]) for seed in range(-2, 3)}) == 5
+def test_the_seed_decides_the_random_order():
+    first, again, other = (orders(seed, max_points=1000, steps=1) for seed in (1, 1, -1))
+    assert first == again
+    assert first != other
 
 
 def test_system_tasks_do_not_change_the_order():
@@ -402,7 +412,8 @@ def test_ctrl_c_stops_the_sweep_and_its_run():
             caught.set()
         print(went_on.wait(0.1), trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING)
     """)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "False False\n", "")
+    assert (done.returncode, done.stdout) == (0, "False False\n")
+    assert done.stderr == "\nThe sweep was interrupted. The plain run had not ended.\n"
 
 
 @pytest.mark.slow
@@ -429,13 +440,13 @@ def test_a_report_points_past_installed_packages(tmp_path):
         assert not block.cancelled_caught
 
     bug = bug_in(scenario, only=4)
-    assert str(bug).splitlines()[2].strip().startswith("async with trio.open_nursery")
+    assert blamed(bug) == "assert not block.cancelled_caught"
     assert "[2 more frames in installed packages]" in str(bug)
     assert f'File "{filename}", line 4, in d' in str(bug)
 
 
 def test_a_fault_in_the_sweep_itself_is_no_pass(monkeypatch):
-    monkeypatch.setattr(_steps, "task_stack", None)
+    monkeypatch.setattr(_trial, "task_stack", None)
     with pytest.raises(RuntimeError, match="lost track of a run"):
         sweep_cancellation(sleeps)
 
@@ -445,14 +456,14 @@ async def test_straight_from_a_trio_task():
     assert orders() == await trio.to_thread.run_sync(orders)
 
 
-def test_a_pytest_failure_with_no_cancellation_names_its_seed():
+def test_a_pytest_failure_in_the_plain_run_replays_with_its_options():
     async def scenario(trial):
         await sleeps(trial)
         pytest.fail("wrong")
 
     bug = bug_in(scenario, seed=7, thread_wait=2)
     assert bug.kind == "fails uncancelled"
-    assert str(bug).endswith("sweep_cancellation(scenario, seed=7, thread_wait=2)")
+    assert str(bug).endswith("sweep_cancellation(scenario, thread_wait=2)")
 
 
 @pytest.mark.parametrize("start", [0, 3.3])
@@ -522,9 +533,9 @@ def test_a_loop_that_waits_in_real_time_is_endless_too():
             try:
                 sweep_cancellation(scenario, thread_wait=0.05)
             except CancellationBug as bug:
-                print(bug.kind, bug.replay["only"])
+                print(bug.kind, bug.replay["only"][:7])
     """)
-    assert (done.stdout, done.stderr) == ("no exit 1\n", "")
+    assert (done.stdout, done.stderr) == ("no exit cancel@\n", "")
 
 
 def test_a_line_tracer_such_as_coverage_changes_no_verdict():

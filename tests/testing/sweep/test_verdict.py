@@ -58,7 +58,9 @@ def test_it_names_the_kind_the_real_error_and_the_line(errors, words):
     first, _, _, replay = str(bug_in(scenario)).splitlines()[:4]
     line = work.__code__.co_firstlineno + 2
     assert first == f"[failed] the scenario failed: {words} (test_verdict.py:{line})"
-    assert replay == "Replay it with: sweep_cancellation(scenario, seed=0, only=1)"
+    assert replay.startswith(
+        "Replay it with: sweep_cancellation(scenario, only='cancel"
+    )
 
 
 def test_a_cancellation_in_the_group_is_not_the_error():

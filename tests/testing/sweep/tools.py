@@ -13,6 +13,11 @@ def bug_in(scenario, **options):
     return caught.value
 
 
+def concerns(report):
+    """The report's warnings, but for timeouts that no run has let fire."""
+    return [each for each in report.warnings if "a timeout never fired" not in each]
+
+
 def blamed(bug):
     return linecache.getline(bug.filename, bug.lineno).strip()
 

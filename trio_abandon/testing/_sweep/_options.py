@@ -9,6 +9,7 @@ from typing import Any
 
 from ..._util._checks import check_count, check_number, check_type
 from .._places import Stack, is_own
+from ._choices import Kind, from_text
 
 MAX_POINTS = 10_000
 MAX_DELAY = 5.0
@@ -19,9 +20,12 @@ THREAD_WAIT = 1.0
 class Options:
     """The keyword arguments of `sweep_cancellation`, which describes them."""
 
+    depth: int = 1
+    stalls: bool = False
+    ctrl_c: bool = False
     seed: int = 0
     schedules: int = 1
-    only: int | None = None
+    only: int | str | None = None
     max_points: int = MAX_POINTS
     max_delay: float = MAX_DELAY
     thread_wait: float = THREAD_WAIT
@@ -30,9 +34,14 @@ class Options:
     ignore: Iterable[str] = ()
 
     def __post_init__(self) -> None:
+        check_count("depth", self.depth)
+        check_type("stalls", self.stalls, bool)
+        check_type("ctrl_c", self.ctrl_c, bool)
         _check_int("seed", self.seed)
         check_count("schedules", self.schedules)
-        if self.only is not None:
+        if isinstance(self.only, str):
+            from_text(self.only)
+        elif self.only is not None:
             _check_int("only", self.only)
             check_number("only", self.only, positive=True)
         check_count("max_points", self.max_points)
@@ -46,14 +55,25 @@ class Options:
         check_type("keep_going", self.keep_going, bool)
         self.ignore = _module_names(self.ignore)
 
-    def replay(self, **which: int) -> dict[str, Any]:
-        """`which`, and each option that bears on a point's number or its verdict."""
+    def kinds(self) -> frozenset[Kind]:
+        """The kinds of deviation that the search may make."""
+        kinds: set[Kind] = {"cancel", "token", "fail", "order"}
+        if self.stalls:
+            kinds.add("stall")
+        if self.ctrl_c:
+            kinds.add("ctrl-c")
+        if self.slow_threads:
+            kinds.add("slow")
+        return frozenset(kinds)
+
+    def replay(self, only: str) -> dict[str, Any]:
+        """The arguments that repeat one run, and that judge it in the same way."""
         default = Options()
-        return which | {
-            name: getattr(self, name)
-            for name in ("max_delay", "thread_wait", "slow_threads", "ignore")
-            if getattr(self, name) != getattr(default, name)
-        }
+        replay: dict[str, Any] = {"only": only} if only else {}
+        for name in "max_delay", "thread_wait", "ignore":
+            if getattr(self, name) != getattr(default, name):
+                replay[name] = getattr(self, name)
+        return replay
 
     def ignores(self, stack: Stack) -> bool:
         """Whether what happened at the end of `stack` is an ignored module's doing.

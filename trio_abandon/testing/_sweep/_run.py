@@ -1,31 +1,33 @@
-"""One run of a scenario: a fresh Trio run on a thread of its own."""
+"""One run of a scenario: a fresh Trio run on a thread of its own.
+
+The thread is what lets a sweep outlive a run that never ends. Trio cannot abandon a
+task, so such a run is parked for good, and the caller's thread reports where it was.
+"""
 
 from __future__ import annotations
 
 import contextvars
+import itertools
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Hashable, Iterator
-from typing import NoReturn
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import trio
-from trio.lowlevel import Task, checkpoint, current_task, in_trio_run
+import trio.testing
+from trio.lowlevel import Task, checkpoint, current_task
 
 from .._places import Stack, current_stack, module_of, stack_of, thread_frames
+from ._choices import Choices, Deviation, Event, Habit
+from ._clock import SETTLE, VETO, IOWaits, PatientClock, exceeds
 from ._options import Options
-from ._order import Order
-from ._points import Point, Points
 from ._resources import Resources, watched_openers
-from ._schedule import controlled_schedule
-from ._steps import Steps
-from ._subject import Subject
-from ._thread_starts import Job, wrapped_jobs
-from ._trial import Block, Trial
-from .clock._clock import VETO, PatientClock, exceeds
-from .clock._io import IOWaits
-from .clock._slow_thread import SlowThread
-from .clock._workers import SETTLE, Workers
+from ._scheduler import Scheduler
+from ._threads import SlowThread, Workers
+from ._trial import Target, Trial
+from ._trio_internals import Job, hooks, hooks_installed
 
 #: A run is endless after this many task steps more than it is expected to take.
 MAX_STEPS = 100_000
@@ -43,26 +45,66 @@ _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydev")
 in_scenario = contextvars.ContextVar("in_scenario", default=False)
 
 
-# Runs take turns, since each replaces parts of Trio and of the standard library. That
-# also tells whose worker threads are whose.
+class Setup(NamedTuple):
+    """The arguments of one `trio.run`."""
+
+    async_fn: Callable[[], Awaitable[object]]
+    clock: trio.testing.MockClock | None = None
+    instruments: Sequence[trio.abc.Instrument] = ()
+
+
+class Subject(Protocol):
+    """What a sweep runs: a scenario, or a pytest test with its fixtures."""
+
+    has_fixtures: bool
+
+    def set_up(self, trial: Trial) -> Setup:
+        """Called on each run's thread, outside Trio. So is `tear_down`."""
+
+    def tear_down(self) -> None: ...
+
+    def replay_command(self, replay: dict[str, Any]) -> str: ...
+
+    def write(self, text: str, *, is_progress: bool) -> None:
+        """Show `text` to the user now. Progress is only for a terminal."""
+
+
 _turn = threading.Lock()
 
 
+@contextmanager
+def process_prepared() -> Iterator[None]:
+    """Runs are executed within this, which replaces parts of Trio and of the stdlib.
+
+    So sweeps take turns. That also tells whose worker threads are whose.
+    """
+    with _turn, hooks_installed(), watched_openers():
+        yield
+
+
 class Run(trio.abc.Instrument):
-    """`execute` it, then read what happened from its attributes."""
+    """`execute` it, then read what happened from its attributes.
+
+    `plain` is the scenario's plain run, which tells how long this one should take.
+    """
 
     def __init__(
         self,
         subject: Subject,
         options: Options,
-        order: Order,
-        target: Point | None = None,
-        baseline: Run | None = None,
+        choices: Choices,
+        habit: Habit,
+        plain: Run | None,
     ) -> None:
-        wait = options.thread_wait
-        self.points = Points(target)
-        self.block = Block(self.points, lambda: self._workers.wait_started(wait))
-        self.steps = Steps(self.block, self.points, order, subject.has_fixtures)
+        self.choices = choices
+        self.target = Target(choices, self._wait_for_starting_calls)
+        self.scheduler = Scheduler(
+            choices,
+            habit,
+            self.target,
+            self._wait_for_starting_calls,
+            subject.has_fixtures,
+        )
         self.resources = Resources()
         #: Real time outside a debugger, rounded down to a multiple of `MAX_FREEZE`.
         self.seconds = 0.0
@@ -77,17 +119,21 @@ class Run(trio.abc.Instrument):
 
         self._subject = subject
         self._options = options
-        expected_steps = baseline.steps.count if baseline else 0
-        expected_seconds = baseline.seconds if baseline else 0
-        self._max_seconds = 2 * expected_seconds + MAX_SECONDS + 10 * wait
+        expected_steps = plain.scheduler.count if plain else 0
+        expected_seconds = plain.seconds if plain else 0
+        self._max_seconds = (
+            2 * expected_seconds + MAX_SECONDS + 10 * options.thread_wait
+        )
         self._max_steps = 2 * expected_steps + MAX_STEPS
         self._check_at = 2 * expected_steps + MAX_TRACED_STEPS
-        self._tasks = self.steps.tasks
+        self._tasks = self.scheduler.tasks
         self._runnable = 0
         self._ticks = self._system_steps = 0
         self._given_up = self._watched_to_the_end = False
-        self._slow_thread: SlowThread | None = None
-        self._over = threading.Event()
+        self._jobs = itertools.count()
+        self._slow_threads: list[SlowThread] = []
+        # A bare lock, which is released when the run is over, costs less than an event.
+        self._going = threading.Lock()
 
     # On the caller's thread.
 
@@ -98,27 +144,22 @@ class Run(trio.abc.Instrument):
             name="cancellation sweep",
             daemon=True,
         )
-        with (
-            _turn,
-            controlled_schedule(thread, self.steps.arrange),
-            wrapped_jobs(thread, self._wrap_job),
-            watched_openers(),
-        ):
-            try:
-                thread.start()
-                self._supervise(thread)
-            finally:  # after Ctrl-C too, the run must not go on behind the caller
-                self._given_up = True
-                self._release_slow_thread()
-            if self.hang is None:
-                thread.join()
-                if self.error is None and not self._watched_to_the_end:
-                    # Trio logs an instrument's error and goes on without it.
-                    raise RuntimeError("the sweep lost track of a run: see Trio's log")
+        self._going.acquire()
+        try:
+            thread.start()
+            self._supervise(thread)
+        finally:  # after Ctrl-C too, the run must not go on behind the caller
+            self._given_up = True
+            self._release_slow_threads()
+        if self.hang is None:
+            thread.join()
+            if self.error is None and not self._watched_to_the_end:
+                # Trio logs an instrument's error and goes on without it.
+                raise RuntimeError("the sweep lost track of a run: see Trio's log")
 
     def _supervise(self, thread: threading.Thread) -> None:
         ticks = -1
-        while not self._over.wait(MAX_FREEZE):
+        while not self._going.acquire(timeout=MAX_FREEZE):
             frames = thread_frames(sys._current_frames().get(thread.ident or 0))
             if any(module_of(frame).startswith(_DEBUGGERS) for frame, _ in frames):
                 continue
@@ -127,6 +168,10 @@ class Run(trio.abc.Instrument):
                 self.hang = "a task blocks the Trio thread", [stack_of(frames)]
                 return
             ticks = self._ticks
+
+    def used_real_time(self) -> bool:
+        """Whether threads or I/O took part, so that a repeat may go differently."""
+        return not self.refused and (self._workers.has_had_work or self._io.has_waited)
 
     # On the run's thread.
 
@@ -137,8 +182,9 @@ class Run(trio.abc.Instrument):
                 self._run_trio()
             except BaseException as exc:
                 self.error = exc
+            hooks.arrange = hooks.wrap_job = None  # a fixture may run Trio for itself
             self.resources.leave_this_thread()
-            self._release_slow_thread()
+            self._release_slow_threads()
             self._subject.tear_down()
             if self._subject.has_fixtures and self.error is None:
                 for _ in self._wait_for_threads():
@@ -147,28 +193,33 @@ class Run(trio.abc.Instrument):
             if self.error is None:
                 self.error = exc
         finally:
-            self._over.set()
+            self._going.release()
 
     def _run_trio(self) -> None:
-        setup = self._subject.set_up(Trial(self.block, self.points))
+        setup = self._subject.set_up(Trial(self.target))
         self._workers = Workers(self._tasks)
         self._io = IOWaits(self._tasks)
         self._clock = PatientClock(self._options.thread_wait, self._busy, setup.clock)
+        hooks.arrange, hooks.wrap_job = self.scheduler.arrange, self._wrap_job
         instruments = [self, *setup.instruments]
         trio.run(
             self._main, setup.async_fn, clock=self._clock.mock, instruments=instruments
         )
 
     async def _main(self, async_fn: Callable[[], Awaitable[object]]) -> None:
-        self.steps.begin(current_task())
+        self.scheduler.begin(current_task(), self._clock.mock)
         trio.socket.set_custom_socket_factory(self._io)
         self.resources.watch_this_thread([])
         scenario = async_fn()
         self.refused = False
-        await scenario
+        try:
+            await scenario
+        except BaseException as exc:
+            if not (self.target.had_ctrl_c() and _is_only_ctrl_c(exc)):
+                raise
         self._clock.forget_waits()
         self._tasks.clear()  # so that the wait below counts as no steps
-        self._release_slow_thread()
+        self._release_slow_threads()
         if not self._subject.has_fixtures:  # whose teardown may yet end a thread
             for _ in self._wait_for_threads():
                 self._system_steps = 0
@@ -181,19 +232,23 @@ class Run(trio.abc.Instrument):
             yield
         self.leaked_threads = alive
 
+    def _wait_for_starting_calls(self) -> None:
+        self._workers.wait_started(self._options.thread_wait)
+
     def _busy(self) -> Iterator[tuple[Hashable, float]]:
         yield from self._workers.busy()
         yield from self._io.busy()
 
     def _wrap_job(self, job: Job, is_trios: bool) -> Job:
-        if not in_trio_run():  # a fixture's
-            return job
         started_at, slow = current_stack(), None
-        if self.points.reaches_next("slow thread"):
-            self.points.describe(
-                "a timer was let fire during a thread call", started_at
-            )
-            slow = self._slow_thread = SlowThread(self._options.thread_wait)
+        point = (next(self._jobs),)
+        if self.choices.choose("slow", point) is not None:
+            words = "a thread call was held up until the next timer had fired"
+            deviation, now = Deviation("slow", point), trio.current_time()
+            actors = [self.target.current_actor()]
+            self.choices.tell(Event(deviation, now, words, actors))
+            slow = SlowThread(self._options.thread_wait)
+            self._slow_threads.append(slow)
 
         def watched_job() -> object:
             self.resources.watch_this_thread(started_at)
@@ -204,29 +259,30 @@ class Run(trio.abc.Instrument):
 
         return self._workers.note_job(watched_job, is_trios)
 
-    def _release_slow_thread(self) -> None:
-        if self._slow_thread is not None:
-            self._slow_thread.release()
+    def _release_slow_threads(self) -> None:
+        for slow in self._slow_threads:
+            slow.release()
 
     def _park(self, why: str) -> NoReturn:
         """A task that ignores cancellation cannot be ended, only never run again."""
         if not self._given_up:
-            self.block.stop_tracing()
-            self.hang = why, self.block.waiting_at(list(self._tasks))
-            self._over.set()
+            self.target.stop_tracing()
+            self.hang = why, self.target.waiting_at(self._tasks)
+            self._going.release()
         while True:
             threading.Event().wait()
 
+    # What Trio calls, since a run is its own instrument.
+
     def task_spawned(self, task: Task) -> None:
-        self.steps.add(task)
+        self.scheduler.on_spawned(task)
 
     def task_exited(self, task: Task) -> None:
         self._tasks.pop(task, None)
 
     def task_scheduled(self, task: Task) -> None:
         self._runnable += 1
-        if (progress := self._tasks.get(task)) is not None:
-            progress.runnable = self.steps.changed = True
+        self.scheduler.on_scheduled(task)
 
     def before_task_step(self, task: Task) -> None:
         self._runnable -= 1
@@ -237,29 +293,33 @@ class Run(trio.abc.Instrument):
             self._park("its tasks keep running, in real time")
         if self.resources.objects:
             self.resources.close_lost()
-        if task not in self._tasks:
+        progress = self._tasks.get(task)
+        if progress is None:
             # A system task can keep a run going for ever too.
             if task.name != VETO:
                 self._system_steps += 1
                 if self._system_steps > MAX_STEPS:
                     self._park("only system tasks keep running")
-                self.steps.before_system_step(task)
+                self.scheduler.before_system_step(task)
             return
         self._system_steps = 0
         self._clock.progressed()
-        if self.steps.count >= self._check_at:
+        if self.scheduler.count >= self._check_at:
             self._check_steps()
-        block = self.block
-        if block.cancelled and block.host is not None and self.overdue_at is None:
-            delay = self._clock.mock.current_time() - block.cancelled_at
+        target = self.target
+        if target.cancelled and target.host is not None and self.overdue_at is None:
+            delay = target.time_since_cancel()
             if exceeds(delay, self._options.max_delay):
-                self.overdue_at = block.waiting_at(list(self._tasks))
-        self.steps.before_step(task)
+                self.overdue_at = target.waiting_at(self._tasks)
+        self.scheduler.before_step(task, progress)
 
     def after_task_step(self, task: Task) -> None:
-        if self.steps.current is not None:
+        progress = self.scheduler.current
+        if progress is None:
+            self.scheduler.after_system_step()
+        else:
             self._workers.note_calls()
-            self.steps.after_step(task)
+            self.scheduler.after_step(task, progress)
 
     def after_io_wait(self, timeout: float) -> None:
         self._ticks += 1
@@ -267,8 +327,8 @@ class Run(trio.abc.Instrument):
             return
         if self.resources.objects:
             self.resources.close_lost()
-        if self._slow_thread is not None:
-            self._slow_thread.on_idle()
+        for slow in self._slow_threads:
+            slow.on_idle()
         if self._given_up or self._clock.on_idle(timeout):
             self._park("every task is blocked, and no deadline is left")
 
@@ -276,11 +336,17 @@ class Run(trio.abc.Instrument):
         self._watched_to_the_end = True
 
     def _check_steps(self) -> None:
-        if self.steps.count >= self._max_steps:
+        if self.scheduler.count >= self._max_steps:
             self._park("its tasks keep running")
         self._check_at = self._max_steps
-        self._release_slow_thread()  # a task that polls for it is never idle
-        if self.block.host is not None:
-            analysis = self.block.stop_tracing()  # or its events would fill the memory
+        self._release_slow_threads()  # a task that polls for one is never idle
+        if self.target.host is not None:
+            analysis = self.target.stop_tracing()  # or its events would fill the memory
             if analysis and not all(map(self._options.ignores, analysis.swallowed_at)):
                 self._park("its tasks keep running")
+
+
+def _is_only_ctrl_c(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_only_ctrl_c, error.exceptions))
+    return isinstance(error, KeyboardInterrupt)

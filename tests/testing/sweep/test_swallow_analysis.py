@@ -11,7 +11,7 @@ import trio
 
 from trio_abandon.testing import sweep_cancellation
 
-from ..tools import blamed, bug_in
+from .tools import blamed, bug_in
 
 
 async def close_quietly():

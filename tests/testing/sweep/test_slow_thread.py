@@ -9,8 +9,8 @@ import trio
 from trio_abandon import to_thread
 from trio_abandon.testing import sweep_cancellation
 
-from ....helpers import PATIENCE
-from ..tools import assert_replays, blamed, bug_in
+from ...helpers import PATIENCE
+from .tools import assert_replays, blamed, bug_in, concerns
 
 sweep = partial(sweep_cancellation, thread_wait=PATIENCE)
 
@@ -42,7 +42,8 @@ def test_a_bug_on_the_path_of_a_timeout(run_sync, fn):
                 slots.release()
         assert slots.value == 1
 
-    assert sweep(scenario).warnings == ()
+    [warning] = sweep(scenario).warnings
+    assert warning.startswith("a timeout never fired")
     bug = bug_in(scenario, slow_threads=True, thread_wait=PATIENCE)
     assert (bug.kind, blamed(bug)[:6]) == ("failed", "await ")
     if run_sync is not read_a_wrapped_iterator:  # whose steps depend on its thread
@@ -83,7 +84,7 @@ def test_only_the_next_timer_fires_and_no_timer_is_needed():
                 times.add(trio.current_time())
 
     times = set()
-    assert sweep(scenario, slow_threads=True).warnings == ()
+    assert concerns(sweep(scenario, slow_threads=True)) == []
     assert times == {0, 1}
 
 

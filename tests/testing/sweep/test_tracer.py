@@ -5,7 +5,7 @@ import sys
 import pytest
 import trio
 
-from trio_abandon.testing._sweep.tracing._tracer import Tracer, _both
+from trio_abandon.testing._sweep._swallowing import Tracer, _both
 
 
 @pytest.fixture

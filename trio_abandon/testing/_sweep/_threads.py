@@ -1,4 +1,4 @@
-"""Which threads are working for a Trio run."""
+"""The threads that work for a run: which are busy, and how to make one slow."""
 
 from __future__ import annotations
 
@@ -6,26 +6,26 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Collection, Hashable, Iterator
-from types import CodeType
+from collections.abc import Callable, Collection, Hashable, Iterator
+from types import CodeType, FrameType
+from typing import Any
 
 import trio
 import trio.testing
 from trio.lowlevel import Task
 
-from ...._cancel._latch import Latch
-from ....to_thread._calls import _registry
-from ....to_thread._calls._call import Call
-from ....to_thread._streams._operation import Operation
-from ..._places import Stack, module_of, thread_frames, thread_stack
-from ..._stuck import waiters
-from .._thread_starts import Job
-from ._executors import EXECUTOR, has_work_coming, is_idle_executor
+from ..._cancel._latch import Latch
+from ..._util._checks import call_sync
+from ...to_thread._calls import _registry
+from ...to_thread._calls._call import Call, current
+from ...to_thread._calls._worker import sleep
+from ...to_thread._streams._operation import Operation
+from .._places import Stack, module_of, thread_frames, thread_stack
+from .._stuck import StuckCall, waiters
+from ._clock import SETTLE
+from ._trio_internals import Job
 
-#: Real seconds for something that is already on its way to arrive.
-SETTLE = 0.002
-
-_SWEEPER = "trio_abandon.testing._sweep._sweep"
+_SEARCH = f"{__package__}._search"
 
 
 class Workers:
@@ -42,7 +42,7 @@ class Workers:
         self._calls: list[Call] = []
         self._ending = False
         #: Until the run gives a thread work, a look at the threads is all it takes.
-        self._has_had_work = False
+        self.has_had_work = False
         #: The jobs of `trio.to_thread.run_sync`, each with its thread once it has one.
         self._trio_jobs: dict[object, int | None] = {}
 
@@ -56,11 +56,11 @@ class Workers:
                 task = call.task
                 if task is None or task in self._tasks:
                     self._calls.append(call)
-                    self._has_had_work = True
+                    self.has_had_work = True
 
     def note_job(self, job: Job, is_trios: bool) -> Job:
         """Call it for each job that the run starts, and run what it returns."""
-        self._has_had_work = True
+        self.has_had_work = True
         if not is_trios:
             return job
 
@@ -86,7 +86,7 @@ class Workers:
         """Identify each thread that may yet wake a task, and say how soon at most."""
         # Look at the stuck ones last. One that is released in between is then busy.
         new_threads = self._new_threads()
-        if not (new_threads or self._has_had_work or _registry.calls):
+        if not (new_threads or self.has_had_work or _registry.calls):
             return
         coming = list(filter(has_work_coming, new_threads))
         calls, threads = self._live_calls(), self._other_threads()
@@ -163,7 +163,7 @@ class Workers:
                 for frame, _ in thread_frames(frames.get(thread.ident or 0))
             ]
             modules = [module for module in modules if module != "threading"]
-            if (modules and modules[0].startswith("trio.")) or _SWEEPER in modules:
+            if (modules and modules[0].startswith("trio.")) or _SEARCH in modules:
                 self._known_threads.add(thread)
             elif modules != [EXECUTOR]:
                 working.append(thread)
@@ -190,3 +190,94 @@ def _is_any_thread_in(code: CodeType) -> bool:
         for top in sys._current_frames().values()
         for frame, _ in thread_frames(top)
     )
+
+
+################################################################
+# ThreadPoolExecutor, which has no public way to say who has work
+################################################################
+
+EXECUTOR = "concurrent.futures.thread"
+
+
+def _belongs_to_executor(thread: threading.Thread) -> bool:
+    return getattr(getattr(thread, "_target", None), "__module__", None) == EXECUTOR
+
+
+def is_idle_executor(thread: threading.Thread) -> bool:
+    if not _belongs_to_executor(thread):
+        return False
+    frame = sys._current_frames().get(thread.ident or 0)
+    return frame is not None and frame.f_code is getattr(
+        getattr(thread, "_target", None), "__code__", None
+    )
+
+
+def has_work_coming(thread: threading.Thread) -> bool:
+    """A thread that has been handed a job looks idle until the system runs it."""
+    if not _belongs_to_executor(thread):
+        return False
+    private: Any = thread
+    try:
+        executor = private._args[0]()
+        if not executor._work_queue.empty():
+            return True
+        # Python 3.13's queue hands a job straight to a waiting thread.
+        idle = sum(map(is_idle_executor, list(executor._threads)))
+        return bool(executor._idle_semaphore._value < idle)
+    except AttributeError:  # the thread or its executor is gone
+        return False
+
+
+################################################################
+# A slow thread
+################################################################
+
+
+class SlowThread:
+    """Keeps one thread call from returning until the next timer has fired.
+
+    It holds the call in a `StuckCall`, which the clock does not wait for. The call
+    stops at its first sleep, which is how a fake says "this is the slow part", or else
+    when its function is about to return.
+    """
+
+    def __init__(self, thread_wait: float) -> None:
+        self._call: Call | None = None
+        self._give_up_at = time.monotonic() + thread_wait
+        self._gate = StuckCall()
+        self._started_at = trio.current_time()
+        self.release = self._gate.release
+
+    def run(self, job: Callable[[], object]) -> object:
+        """On the worker thread."""
+        profiler = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            return job()
+        finally:
+            sys.setprofile(profiler)
+            self._gate()
+
+    def _on_event(self, frame: FrameType, event: str, arg: object) -> None:
+        # The end of the job would be too late for a call of this package's. By then
+        # it counts as finished, and its `on_abandon` would not run.
+        if (
+            (event == "c_call" and arg is time.sleep)
+            or (event == "call" and frame.f_code is sleep.__code__)
+            or (
+                event == "return"
+                and frame.f_code is call_sync.__code__
+                and current.call
+            )
+        ):
+            self._call = current.call
+            self._gate()
+
+    def on_idle(self) -> None:
+        """Let the call go once the tasks have answered a timer, or if there is none."""
+        call = self._call
+        if call and call.owes_interrupt() and time.monotonic() < self._give_up_at:
+            return  # a hook that loses the race with its worker never runs
+        left = trio.lowlevel.current_statistics().seconds_to_next_deadline
+        if left == math.inf or (left > 0 and trio.current_time() > self._started_at):
+            self.release()

@@ -1,1 +1,0 @@
-"""The virtual clock, and the threads and peers that it waits for."""

@@ -1,1 +1,0 @@
-"""Following each `trio.Cancelled`, to find the code that swallowed one."""
