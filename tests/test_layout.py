@@ -86,10 +86,7 @@ def test_only_the_sweep_uses_private_parts_of_trio():
         for text in [source(module), *imports(module)]
         if re.search(r"\btrio(\.\w+)*\._[a-z]", text)
     }
-    assert users == {
-        f"trio_abandon.testing._sweep.{name}"
-        for name in ["_schedule", "_thread_starts"]
-    }
+    assert users == {"trio_abandon.testing._sweep._trio_internals"}
 
 
 def test_importing_has_no_side_effects():

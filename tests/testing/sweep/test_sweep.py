@@ -240,7 +240,9 @@ def orders(seed=0, at_each_step=lambda: None, max_points=12, steps=2):
 
 
 def test_the_seed_decides_the_random_order():
-    first, again, other = (orders(seed, max_points=1000, steps=1) for seed in (1, 1, -1))
+    first, again, other = (
+        orders(seed, max_points=1000, steps=1) for seed in (1, 1, -1)
+    )
     assert first == again
     assert first != other
 
