@@ -393,3 +393,63 @@ async def test_try_acquire_passes_no_waiter_and_no_pause(autojump_clock, nursery
     assert not limiter._try_acquire()
     await trio.sleep(1)
     assert limiter._try_acquire()
+
+
+async def test_try_acquire_respects_a_debt_in_any_bucket(autojump_clock):
+    limiter = RateLimiter(1, also={"tokens": (1, 1)})
+    limiter.refund(tokens=-3)
+    assert not limiter._try_acquire()
+    await trio.sleep(2)
+    assert limiter._try_acquire()
+
+
+async def test_a_wait_for_one_bucket_saves_up_no_grants_in_another(autojump_clock):
+    limiter, times = RateLimiter(1, also={"tokens": (10, 100)}), []
+
+    async def take(tokens):
+        await limiter.acquire(tokens=tokens)
+        times.append(trio.current_time())
+
+    async with trio.open_nursery() as nursery:
+        for tokens in 100, 100, 1, 1, 1:
+            nursery.start_soon(take, tokens)
+            await trio.testing.wait_all_tasks_blocked()
+    assert times == approx([0, 10, 11, 12, 13])
+
+
+@pytest.mark.parametrize(("rate", "served"), [(10, 5.5), (0.1, 55)])
+async def test_a_new_rate_counts_from_then_on(autojump_clock, rate, served):
+    limiter = RateLimiter(1, burst=10)
+    await limiter.acquire(10)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(limiter.acquire, 10)
+        await trio.sleep(5)
+        limiter.rate = rate
+    assert trio.current_time() == approx(served)
+    for bad, error in [(0, ValueError), (math.inf, ValueError), ("1", TypeError)]:
+        with pytest.raises(error, match="rate"):
+            limiter.rate = bad
+    assert limiter.rate == rate
+
+
+async def test_a_debt_as_the_timer_fires_is_waited_out(mock_clock):
+    limiter = RateLimiter(1)
+    await limiter.acquire()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(limiter.acquire)
+        await trio.testing.wait_all_tasks_blocked()
+        mock_clock.jump(1)
+        limiter.refund(-5)
+        mock_clock.autojump_threshold = 0
+    assert trio.current_time() == 6
+
+
+async def test_a_refund_from_a_thread_wakes_a_waiter():
+    limiter = RateLimiter(1e-5)
+    await limiter.acquire()
+    with trio.fail_after(PATIENCE):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(limiter.acquire)
+            await trio.testing.wait_all_tasks_blocked()
+            await trio.to_thread.run_sync(limiter.refund, 1)
+    assert limiter.statistics().acquired == 2

@@ -378,7 +378,7 @@ class RateLimiter:
         return RateLimited(retry_after)
 
     async def _pay_when_due(self, waiter: _Waiter, give_up: float) -> None:
-        """Sleep at the front and pay, or refuse if that would be after ``give_up``."""
+        """Sleep at the front and pay, or refuse if that is after ``give_up``."""
         while True:
             with self._lock:
                 if self._try_to_pay(waiter.costs):

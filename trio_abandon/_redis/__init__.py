@@ -1,0 +1,1 @@
+"""Limits and cancels across processes, on coredis. Uses `_resilience`."""
