@@ -11,6 +11,7 @@ except ImportError as error:
     ) from error
 
 from ._redis._limiter import SharedRateLimiter
+from ._redis._tokens import SharedTokens as SharedTokens  # for annotations
 from ._redis._tokens import open_shared_tokens
 
 __all__ = ["SharedRateLimiter", "open_shared_tokens"]

@@ -8,10 +8,11 @@ from .server import Proxy, Server
 
 
 @pytest.fixture(autouse=True)
-def collect_garbage():
+def collect_garbage(request):
     """So that the warning that `MARKS` ignores does not come in a later test."""
     yield
-    gc.collect()
+    if request.node.get_closest_marker("servers"):
+        gc.collect()
 
 
 @pytest.fixture

@@ -93,7 +93,7 @@ def clock(url):
 
 
 @pytest.fixture
-async def kit(url, clock):
+async def kit(url):
     if url is None:
         yield Local()
         return
@@ -107,7 +107,7 @@ async def retry_after(call):
     return caught.value.retry_after
 
 
-async def test_a_call_takes_from_all_buckets_or_from_none(kit):
+async def test_a_call_takes_from_all_buckets_or_from_none(kit, clock):
     kit.new(NEVER, burst=3, max_wait=0, also={"tokens": (NEVER, 100)})
     await kit.acquire(tokens=70)
     assert await retry_after(kit.acquire(tokens=40)) == approx(10 / NEVER, rel=0.01)
@@ -116,7 +116,7 @@ async def test_a_call_takes_from_all_buckets_or_from_none(kit):
     await kit.acquire(0, tokens=30)
 
 
-async def test_a_refund_fills_no_further_than_burst(kit):
+async def test_a_refund_fills_no_further_than_burst(kit, clock):
     kit.new(NEVER, burst=3, max_wait=0, also={"tokens": (NEVER, 100)})
     await kit.acquire(3, tokens=100)
     await kit.refund(50, tokens=30)
@@ -125,13 +125,13 @@ async def test_a_refund_fills_no_further_than_burst(kit):
     assert await retry_after(kit.acquire(0, tokens=2)) == approx(2 / NEVER, rel=0.01)
 
 
-async def test_every_later_call_waits_out_a_debt(kit):
+async def test_every_later_call_waits_out_a_debt(kit, clock):
     kit.new(1000, max_wait=10, also={"tokens": (1, 100)})
     await kit.refund(tokens=-10_110)
     assert await retry_after(kit.acquire()) == approx(10_000, abs=PATIENCE)
 
 
-async def test_refunds_serve_the_queue_in_order(kit, nursery):
+async def test_refunds_serve_the_queue_in_order(kit, clock, nursery):
     kit.new(1000, burst=10, also={"tokens": (NEVER, 100)})
     await kit.acquire(tokens=95)
     served = []
@@ -154,7 +154,7 @@ async def test_refunds_serve_the_queue_in_order(kit, nursery):
     assert trio.current_time() - start < PATIENCE
 
 
-async def test_a_cancelled_waiter_spends_nothing(kit):
+async def test_a_cancelled_waiter_spends_nothing(kit, clock):
     kit.new(NEVER, burst=10)
     await kit.acquire(4)
     with trio.fail_after(PATIENCE):
@@ -166,7 +166,7 @@ async def test_a_cancelled_waiter_spends_nothing(kit):
             large.cancel_scope.cancel()
 
 
-async def test_max_wait_counts_the_queue_of_every_bucket(kit, nursery):
+async def test_max_wait_counts_the_queue_of_every_bucket(kit, clock, nursery):
     kit.new(1000, burst=10, max_wait=1500, also={"tokens": (0.01, 10)})
     await kit.acquire(tokens=10)
     nursery.start_soon(lambda: kit.acquire(tokens=10))
@@ -176,7 +176,7 @@ async def test_max_wait_counts_the_queue_of_every_bucket(kit, nursery):
 
 
 @pytest.mark.parametrize("setback", ["pause", "debt"])
-async def test_a_setback_refuses_waiters_at_once(kit, setback):
+async def test_a_setback_refuses_waiters_at_once(kit, clock, setback):
     kit.new(0.01, max_wait=1000)
     await kit.acquire()
     with trio.fail_after(PATIENCE):
@@ -187,14 +187,14 @@ async def test_a_setback_refuses_waiters_at_once(kit, setback):
             await (kit.pause(5000) if setback == "pause" else kit.refund(-50))
 
 
-async def test_a_shorter_pause_does_not_cut_a_longer_one(kit):
+async def test_a_shorter_pause_does_not_cut_a_longer_one(kit, clock):
     kit.new(1000, max_wait=0)
     await kit.pause(5000)
     await kit.pause(0)
     assert await retry_after(kit.acquire(0)) == approx(5000, abs=PATIENCE)
 
 
-async def test_bad_arguments_change_nothing(kit):
+async def test_bad_arguments_change_nothing(kit, clock):
     for error, message, also in [
         (TypeError, "also must be a Mapping", [("tokens", (1, 1))]),
         (TypeError, "each name in also", {1: (1, 1)}),
@@ -225,7 +225,7 @@ async def test_bad_arguments_change_nothing(kit):
     await kit.acquire(tokens=10)
 
 
-async def test_no_window_is_over_a_limit_and_no_waiter_starves(kit):
+async def test_no_window_is_over_a_limit_and_no_waiter_starves(kit, clock):
     for seed in range(kit.seeds):
         await check_random_history(kit, random.Random(seed))
 
@@ -292,9 +292,11 @@ async def check_random_history(kit, rng):
         for name, burst in bursts.items():
             spent = sum(c[name] for a, b, c in grants if start <= a and b <= end)
             for early, late, amounts in refunds:
-                if amounts[name] > 0 and start <= late and early <= end:
-                    spent -= amounts[name]
-                elif amounts[name] < 0 and start <= early and late < last_early:
+                if amounts[name] > 0:
+                    counts = start <= late and early <= end
+                else:
+                    counts = start <= early and late < last_early
+                if counts:
                     spent -= amounts[name]
             assert spent <= 1.001 * burst + refilled(rates[name], start, end)
 
