@@ -57,7 +57,7 @@ def tests(session):
     _, *needs = EXTRAS["test"]
     if session.python.endswith("t"):  # psycopg has no such wheel, and uses libpq then
         needs = [need.removesuffix("[binary]") for need in needs]
-    session.install("-e", ".[gateway,httpx,httpx2]", *needs)
+    session.install("-e", ".[gateway,httpx,httpx2,redis]", *needs)
     session.run("python", "-m", "pytest", "-m", "", *session.posargs)
 
 
@@ -84,7 +84,7 @@ def windows(session):
 @nox.session
 def lint(session):
     """Run ruff on all code, and strict mypy on the source."""
-    session.install("-e", ".[httpx,httpx2]", "ruff", "mypy", "pytest")
+    session.install("-e", ".[httpx,httpx2,redis]", "ruff", "mypy", "pytest")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     for platform in ["linux", "darwin", "win32"]:
@@ -94,7 +94,7 @@ def lint(session):
 @nox.session
 def typing(session):
     """Check the types that users see: with mypy, pyright and trio-typing."""
-    session.install(".[httpx,httpx2]", "mypy", "pyright[nodejs]", "pytest")
+    session.install(".[httpx,httpx2,redis]", "mypy", "pyright[nodejs]", "pytest")
     outside = Path(session.create_tmp()).resolve()
     usage = shutil.copy(ROOT / "tests/typing/usage.py", outside)
     with session.chdir(outside):  # so that they see the installed copy
@@ -123,14 +123,14 @@ def install(session):
 @nox.session
 def docs(session):
     """Build the manual into build/html, with warnings as errors."""
-    session.install("-e", ".[httpx,httpx2]", "sphinx", "myst-parser", "furo")
+    session.install("-e", ".[httpx,httpx2,redis]", "sphinx", "myst-parser", "furo")
     session.run("sphinx-build", "-q", "-W", "-E", "docs", "build/html")
 
 
 @nox.session
 def bench(session):
     """Measure against bare Trio and other libraries: `nox -s bench -- scopes`."""
-    session.install("-e", ".[test]", "aiometer", "aioresult", "matplotlib")
+    session.install("-e", ".[test]", "aiometer", "aioresult", "limits", "matplotlib")
     session.run("python", "-m", "tests.benchmarks", *session.posargs)
 
 

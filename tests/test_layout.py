@@ -17,6 +17,8 @@ USES = {
     "_http": ["_resilience"],
     "httpx": ["_http"],
     "httpx2": ["_http"],
+    "_redis": ["_resilience"],
+    "redis": ["_redis"],
     "_asgi": ["_cancel"],
     "asgi": ["_asgi"],
     "to_thread._sockets": ["_cancel"],

@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 
 from trio_abandon import CancelToken, RateLimited, Rejected, TokenCancelled
+from trio_abandon.redis import SharedTokens
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
@@ -50,16 +51,26 @@ CONSTRUCTED = {
     "asgi.CancelMiddleware",
     "httpx.HedgedTransport",
     "httpx2.HedgedTransport",
+    "redis.SharedRateLimiter",
     "testing.StuckCall",
     "to_thread.AbandonLimiter",
 }
 
 
 def public_api():
-    for suffix in ["", ".to_thread", ".httpx", ".httpx2", ".asgi", ".testing"]:
+    for suffix in [
+        "",
+        ".to_thread",
+        ".httpx",
+        ".httpx2",
+        ".asgi",
+        ".redis",
+        ".testing",
+    ]:
         module = importlib.import_module("trio_abandon" + suffix)
         for name in module.__all__:
             yield from describe(f"{suffix}.{name}".lstrip("."), getattr(module, name))
+    yield from describe("redis.SharedTokens", SharedTokens)
     for error in [TokenCancelled(CancelToken()), Rejected(1), RateLimited(1)]:
         yield from (f"{type(error).__name__}.{key}" for key in vars(error))
 
