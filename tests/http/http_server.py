@@ -96,10 +96,10 @@ class Server:
 
 
 @contextlib.asynccontextmanager
-async def serve(handler, tls=None, tunnel=None):
+async def serve(handler, tls=None, tunnel=None, port=0):
     """With `tunnel`, it is its own proxy, and answers CONNECT with that status."""
     server = Server(handler)
-    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    listeners = await trio.open_tcp_listeners(port, host="127.0.0.1")
     server.port = listeners[0].socket.getsockname()[1]
     server.url = f"http{'s' if tls else ''}://127.0.0.1:{server.port}"
     server.proxy = tunnel and f"http://127.0.0.1:{server.port}"

@@ -329,12 +329,13 @@ async def test_an_odd_retry_after_is_ignored_or_capped(
     ("milliseconds", "pause"), [("250", 0.25), ("0", 0), ("9" * 9, 60), ("soon", 7)]
 )
 def test_milliseconds_go_before_seconds(milliseconds, pause):
-    headers = httpx2.Headers({"retry-after": "7", "retry-after-ms": milliseconds})
-    assert pause_asked_for(headers) == pause
+    headers = {"retry-after": "7", "retry-after-ms": milliseconds}
+    assert pause_asked_for(httpx2.Response(429, headers=headers)) == pause
 
 
 def retry_after(value):
-    return pause_asked_for(httpx2.Headers({"retry-after": value.encode()}))
+    headers = {"retry-after": value.encode()}
+    return pause_asked_for(httpx2.Response(429, headers=headers))
 
 
 @pytest.mark.parametrize(

@@ -17,71 +17,57 @@ from __future__ import annotations
 
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from functools import cache
 from types import ModuleType
 from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from .._resilience._hedger import Hedger
 from .._resilience._pacer import NoMoreAttempts
 from .._scope._discard import DISCARD_TIMEOUT, discard_value
 from .._util._ctrl_c import await_interruptibly
 from .._util._errors import raise_as_is
 from .._util._log import log_error
+from ._overload import forbids_retry
 from ._pool import TracedRequest
 
 #: Reading a body ahead stops once it has more bytes than this.
 READ_AHEAD_LIMIT = 1024 * 1024
 
 
-class Library:
-    """The parts of httpx or httpx2 that we need. Each accepts only its own classes."""
-
-    def __init__(self, module: ModuleType) -> None:
-        self.module = module
-        self.read_ahead: type[ReadAhead] = type(
-            "ReadAhead", (ReadAhead, module.AsyncByteStream), {}
-        )
-        # What another attempt might not meet. A bad URL or header would fail again.
-        self.transient_errors: tuple[type[Exception], ...] = (
-            module.TimeoutException,
-            module.NetworkError,
-            module.ProxyError,
-            module.RemoteProtocolError,
-        )
-
-
-class _Unavailable(Exception):
+class Unavailable(Exception):
     """The failure of an attempt that another may replace."""
 
 
-def _failure_of(response: Any, is_extra: bool) -> Exception | None:
-    """What the hedger is to hear of a response. None if it is an answer."""
-    status = response.status_code
-    if status in (502, 503, 504):
-        if response.headers.get("x-should-retry") == "false":
-            return NoMoreAttempts(f"status {status}")
-        return _Unavailable(f"status {status}")
-    if status in (408, 409, 429) or 500 <= status < 600:
-        return NoMoreAttempts(f"status {status}")
-    if is_extra and 400 <= status < 500:
-        return NoMoreAttempts(f"status {status}")
-    return None
+class _RefusedRequest(NoMoreAttempts):
+    """A refusal that is about the request, and says nothing of the server's health."""
+
+    blames_target = False
 
 
 class Exchange:
-    """Serves one call. Each attempt is ``send(new_request())``."""
+    """Serves one call. Each attempt is ``send(new_request())``.
+
+    ``httpx`` is the module of either library, since each accepts only its own classes.
+    """
 
     def __init__(
         self,
+        httpx: ModuleType,
         new_request: Callable[[], TracedRequest],
         send: Callable[[TracedRequest], Awaitable[Any]],
-        library: Library,
     ) -> None:
+        self._httpx = httpx
         self._new_request = new_request
         self._send = send
-        self._library = library
+        # What another attempt might not meet. A bad URL or header would fail again.
+        self._transient: tuple[type[Exception], ...] = (
+            httpx.TimeoutException,
+            httpx.NetworkError,
+            httpx.ProxyError,
+            httpx.RemoteProtocolError,
+        )
         self._started = 0
         self._running: dict[int, TracedRequest] = {}  # by the attempt's number
         self._errors: dict[int, Exception] = {}  # in the order of their ends
@@ -91,15 +77,36 @@ class Exchange:
         # A response that did not win, but may turn out to be the answer.
         self._kept: Any = None
 
+    async def _send_to(self, target: object, request: TracedRequest) -> Any:
+        """Send one attempt. Only replicas have a ``target``."""
+        return await self._send(request)
+
+    def _failure_of(self, response: Any, is_extra: bool) -> type[Exception] | None:
+        """What the hedger is to hear of a response. None if it is an answer."""
+        status = response.status_code
+        if status in (502, 503, 504) and not forbids_retry(response.headers):
+            return Unavailable
+        if status == 429 or 500 <= status < 600:
+            return NoMoreAttempts
+        if status in (408, 409) or (is_extra and 400 <= status < 500):
+            return _RefusedRequest
+        return None
+
+    def _may_repeat(self, request: TracedRequest, error: Exception) -> bool:
+        """Whether another attempt may follow one that met a transient error."""
+        return True
+
     @enable_ki_protection
-    async def run(self, hedger: Hedger, max_attempts: int) -> Any:
-        """Return one response or raise one error, as plain httpx does."""
-        tolerate = (_Unavailable, NoMoreAttempts, *self._library.transient_errors)
+    async def run(self, race: Callable[..., Awaitable[Any]]) -> Any:
+        """Return one response or raise one error, as plain httpx does.
+
+        ``race(attempt, **options)`` is the hedged call. It takes the options of
+        `Hedger.run`, and calls ``attempt`` for each attempt.
+        """
+        tolerate = (Unavailable, NoMoreAttempts, *self._transient)
         try:
             try:
-                return await hedger.run(
-                    *[self._attempt] * max_attempts, tolerate=tolerate, discard=_close
-                )
+                return await race(self._attempt, tolerate=tolerate, discard=_close)
             except BaseExceptionGroup as group:
                 failed, interrupts = group.split(Exception)
             if failed is None:
@@ -118,7 +125,7 @@ class Exchange:
     def _pick_error(self) -> Exception | None:
         """What a call with no winner raises, or None if it gives the kept response."""
         for error in self._errors.values():
-            if not isinstance(error, self._library.transient_errors):
+            if not isinstance(error, self._transient):
                 return error
         if self._standing in self._errors:
             return self._errors[self._standing]
@@ -132,20 +139,20 @@ class Exchange:
                 log_error(logging.INFO, error, "an attempt at a hedged request failed")
 
     @enable_ki_protection
-    async def _attempt(self) -> Any:
+    async def _attempt(self, target: object = None) -> Any:
         if self._standing is not None:
-            raise NoMoreAttempts  # forked before the hedger had heard of the refusal
+            raise _RefusedRequest  # forked before the hedger had heard of the refusal
         number = self._started
         self._started += 1
         request = self._running[number] = self._new_request()
         try:
             if self._kept is not None:
                 await self._drop_kept()  # this attempt may need its pool slot
-            response = await await_interruptibly(self._send, request)
-            failure = _failure_of(response, is_extra=number > 0)
+            response = await await_interruptibly(self._send_to, target, request)
+            failure = self._failure_of(response, is_extra=number > 0)
             if failure is None:
                 return response
-            if isinstance(failure, NoMoreAttempts) and self._standing is None:
+            if failure is not Unavailable and self._standing is None:
                 self._standing = min(self._running)
             if number == self._standing and self._any_queued():
                 self._kept = response
@@ -154,17 +161,18 @@ class Exchange:
                     return response  # it cannot wait for the others, so it wins
         except Exception as error:
             self._errors[number] = error
+            transient = isinstance(error, self._transient)
+            if transient and not self._may_repeat(request, error):
+                raise NoMoreAttempts("the request may have been sent") from None
             raise
         finally:
             del self._running[number]
-        if number == self._standing or (self._standing is None and not self._running):
+        is_last = self._standing is None and not self._running
+        if is_last or number == self._standing:
             self._kept = response
         else:
             await _discard(response)
-        try:
-            raise failure
-        finally:
-            del failure  # or it would refer to itself, through this frame
+        raise failure(f"status {response.status_code}")
 
     def _any_queued(self) -> bool:
         return any(request.queued for request in self._running.values())
@@ -176,7 +184,8 @@ class Exchange:
         body is too long for that.
         """
         if not response.is_closed:
-            body = response.stream = self._library.read_ahead(response.stream)
+            body = as_stream(self._httpx, _ReadAhead)(response.stream)
+            response.stream = body
             try:
                 if not await await_interruptibly(body.fill, self._any_queued):
                     return not self._any_queued()
@@ -210,7 +219,13 @@ async def _discard(response: Any) -> None:
     await discard_value(_close, response, DISCARD_TIMEOUT, "attempt")
 
 
-class ReadAhead:
+@cache
+def as_stream(httpx: ModuleType, cls: type) -> type:
+    """Make ``cls`` a subclass of the library's class for bodies, as it demands."""
+    return type(cls.__name__, (cls, httpx.AsyncByteStream), {})
+
+
+class _ReadAhead:
     """Stands in for a response's ``stream``, and gives the same bytes and error."""
 
     def __init__(self, stream: Any) -> None:
@@ -221,7 +236,7 @@ class ReadAhead:
         self._closed = False
 
     async def fill(self, wanted: Callable[[], bool]) -> bool:
-        """Read to the end. False if it stops at the limit, or once not `wanted`."""
+        """Read to the end. False if it stops at the limit, or once not ``wanted``."""
         size = 0
         try:
             async for chunk in self._rest:

@@ -13,20 +13,28 @@ from .._util._log import logger
 #: The most seconds for which one response can stop hedging.
 MAX_PAUSE = 60.0
 
-#: The statuses whose ``Retry-After`` is obeyed: those that tell of overload, and those
-#: that we would otherwise follow with another attempt at once.
-MAY_ASK_FOR_PAUSE = frozenset({429, 502, 503, 504, 529})
+# The statuses whose ``Retry-After`` is obeyed: those that tell of overload, and those
+# that we would otherwise follow with another attempt at once.
+_MAY_ASK_FOR_PAUSE = frozenset({429, 502, 503, 504, 529})
 
 # Not `float`'s own syntax, which also takes "inf", "1_0" and the digits of any script.
 _NUMBER = re.compile(r"[ \t]*[0-9]+(\.[0-9]+)?[ \t]*")
 
 
-def pause_asked_for(headers: Any) -> float:
-    """The seconds that a response's headers ask us to wait, capped. 0 for none.
+def forbids_retry(headers: Any) -> bool:
+    """Whether a response has the header that keeps the model SDKs from retrying."""
+    return bool(headers.get("x-should-retry") == "false")
+
+
+def pause_asked_for(response: Any) -> float:
+    """The seconds that a response asks us to wait, capped. 0 for none.
 
     ``retry-after-ms`` goes first, as in the OpenAI and Anthropic SDKs: a server that
     sends both has rounded the other. Of repeated headers, the longest counts.
     """
+    if response.status_code not in _MAY_ASK_FOR_PAUSE:
+        return 0
+    headers = response.headers
     waits = [
         float(value) / 1000
         for value in headers.get_list("retry-after-ms")

@@ -125,15 +125,15 @@ class TracedRequest:
         self._scope = trio.CancelScope()
         # The transport under us may change its request, as a signing one does.
         # Not `copy.copy`, which goes through pickling's hooks and drops the body.
-        self.request: Any = object.__new__(type(request))
-        vars(self.request).update(vars(request))
+        self.copy: Any = object.__new__(type(request))
+        vars(self.copy).update(vars(request))
         # Not `headers.copy()`, which decodes them all to learn their encoding.
-        self.request.headers = type(request.headers)(request.headers)
+        self.copy.headers = type(request.headers)(request.headers)
 
     async def send(self, transport: Any) -> Any:
-        """Send the copy through `transport`, and return its response."""
+        """Send the copy through ``transport``, and return its response."""
         # The copy is about to refer to us, so let go of it: no cycle keeps its body.
-        request, self.request = self.request, None
+        request, self.copy = self.copy, None
         request.extensions = {**request.extensions, "trace": self._trace}
         try:
             with self._scope:

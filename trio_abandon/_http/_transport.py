@@ -1,21 +1,27 @@
-"""`BaseHedgedTransport`: all of `HedgedTransport` but the types of its library."""
+"""`BaseHedgedTransport`: all of ``HedgedTransport`` but the types of its library.
+
+It decides how each request travels: once, as a hedged `Exchange`, or over replicas.
+Either way, every attempt goes out through `_send`.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from types import TracebackType
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from types import ModuleType, TracebackType
+from typing import Any, Generic, Self, TypeVar
 
 import trio
 
 from .._resilience._hedger import Hedger
+from .._resilience._replicas import Replicas
 from .._util._checks import check_count, check_type, require_trio
 from .._util._errors import safe_repr
 from .._util._log import logger
-from ._exchange import Exchange, Library
-from ._overload import MAY_ASK_FOR_PAUSE, CrowdingWatch, pause_asked_for
+from ._exchange import Exchange
+from ._origins import Origins, ReplicaExchange
+from ._overload import CrowdingWatch, pause_asked_for
 from ._pool import TracedRequest, mend_pool
 
 TransportT = TypeVar("TransportT")
@@ -26,7 +32,7 @@ ResponseT = TypeVar("ResponseT")
 class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
     """A subclass names its library, and also inherits that library's base transport."""
 
-    _library: ClassVar[Library]
+    _httpx: ModuleType
 
     def __init__(
         self,
@@ -36,8 +42,9 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
         max_attempts: int = 2,
         methods: Iterable[str] = ("GET", "HEAD", "OPTIONS"),
         timeout_header: str | None = None,
+        replicas: Replicas[Any] | None = None,
     ) -> None:
-        httpx = self._library.module
+        httpx = self._httpx
         if not isinstance(transport, httpx.AsyncBaseTransport | None):
             raise TypeError(
                 f"transport must be an {httpx.__name__}.AsyncBaseTransport,"
@@ -46,61 +53,80 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
         if hedger is not None:
             check_type("hedger", hedger, Hedger)
         check_count("max_attempts", max_attempts)
-        if isinstance(methods, str) or not isinstance(methods, Iterable):
-            raise TypeError(
-                f"methods must be a collection of str, not {safe_repr(methods)}"
-            )
-        self._methods: set[str] = set()
-        for method in methods:
-            check_type("each of methods", method, str)
-            self._methods.add(method.upper())
         if timeout_header is not None:
-            check_type("timeout_header", timeout_header, str)
-            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", timeout_header, re.ASCII):
+            _check_header_name(timeout_header)
+        self._origins: Origins | None = None
+        if replicas is not None:
+            check_type("replicas", replicas, Replicas)
+            if hedger is not None or max_attempts != 2:
                 raise ValueError(
-                    "timeout_header must be the name of a header,"
-                    f" not {timeout_header!r}"
+                    "with replicas, give hedger and max_attempts to Replicas(), not to"
+                    " HedgedTransport()"
                 )
+            self._origins = Origins(httpx, replicas)
+        self._methods: frozenset[str] = _method_names(methods)
         self._timeout_header: str | None = timeout_header
-        self._transport: Any = (
-            httpx.AsyncHTTPTransport() if transport is None else transport
-        )
         self._hedger: Hedger = Hedger() if hedger is None else hedger
         self._max_attempts: int = max_attempts
         self._crowding: CrowdingWatch = CrowdingWatch(self._hedger)
+        # Whether a cancelled HTTP/2 request was found to be beyond our mending.
         self._loses_streams: bool = False
+        self._transport: Any = (
+            httpx.AsyncHTTPTransport() if transport is None else transport
+        )
         mend_pool(getattr(self._transport, "_pool", None))
 
     async def handle_async_request(self, request: RequestT) -> ResponseT:
-        """Send `request`, hedged if that is safe."""
+        """Send ``request``, hedged if that is safe.
+
+        If this is cancelled, every attempt is cancelled and closed first.
+        """
         require_trio("HedgedTransport()")
+        httpx, origins = self._httpx, self._origins
         given: Any = request
         new_request = partial(TracedRequest, given, self._stop_hedging)
-        response: ResponseT
-        if (
+        repeatable = (
             given.method in self._methods
             # Only a body that is already in memory can be read twice.
-            and type(given.stream) is self._library.module.ByteStream
+            and type(given.stream) is httpx.ByteStream
             and not self._loses_streams
-        ):
-            exchange = Exchange(new_request, self._send, self._library)
-            response = await exchange.run(self._hedger, self._max_attempts)
+        )
+        response: ResponseT
+        if origins is None and repeatable:
+            exchange = Exchange(httpx, new_request, self._send_and_listen)
+            response = await exchange.run(self._race)
+        elif origins is None:
+            response = await self._send_and_listen(new_request())
+        elif origins.serve(given.url):
+            spread = ReplicaExchange(
+                httpx, new_request, self._send, origins, repeatable
+            )
+            race = partial(origins.replicas._run, hedge=repeatable)
+            response = await spread.run(race)
         else:
             response = await self._send(new_request())
         return response
 
-    async def _send(self, traced: TracedRequest) -> Any:
+    def _race(
+        self, attempt: Callable[[], Awaitable[Any]], **options: Any
+    ) -> Awaitable[Any]:
+        return self._hedger.run(*[attempt] * self._max_attempts, **options)
+
+    async def _send(self, request: TracedRequest) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._timeout_header is not None:
-            _tell_time_left(traced.request.headers, self._timeout_header)
-        response = await traced.send(self._transport)
-        status = response.status_code
-        if status in MAY_ASK_FOR_PAUSE:
-            seconds = pause_asked_for(response.headers)
+            _tell_time_left(request.copy.headers, self._timeout_header)
+        return await request.send(self._transport)
+
+    async def _send_and_listen(self, request: TracedRequest) -> Any:
+        """Send, and pause the hedger if the service has had enough."""
+        response = await self._send(request)
+        seconds = pause_asked_for(response)
+        if seconds:
             self._hedger.pause(seconds)
-            # A bare 503 tells of a replica that is down, and not of too many requests.
-            if seconds or status in (429, 529):
-                self._crowding.note_refusal()
+        # A bare 503 tells of a replica that is down, and not of too many requests.
+        if seconds or response.status_code in (429, 529):
+            self._crowding.note_refusal()
         return response
 
     def _stop_hedging(self) -> None:
@@ -126,6 +152,23 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
     async def aclose(self) -> None:
         """Close the transport under this one."""
         await self._transport.aclose()
+
+
+def _method_names(methods: Iterable[str]) -> frozenset[str]:
+    if isinstance(methods, str) or not isinstance(methods, Iterable):
+        raise TypeError(
+            f"methods must be a collection of str, not {safe_repr(methods)}"
+        )
+    names = list(methods)
+    for name in names:
+        check_type("each of methods", name, str)
+    return frozenset(name.upper() for name in names)
+
+
+def _check_header_name(name: str) -> None:
+    check_type("timeout_header", name, str)
+    if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+        raise ValueError(f"timeout_header must be the name of a header, not {name!r}")
 
 
 def _tell_time_left(headers: Any, name: str) -> None:

@@ -1,0 +1,149 @@
+"""`HedgedTransport(replicas=...)` in front of real servers."""
+
+import collections
+import contextlib
+import socket
+import ssl
+import subprocess
+import sys
+
+import pytest
+import trio
+
+from trio_abandon import Replicas
+
+from ..helpers import PATIENCE, ROOT
+from .http_server import serve
+from .tools import hedged
+
+
+async def run_replica(port):
+    """The main function of a replica's process. It ends when its input is closed."""
+
+    async def handler(exchange):
+        await trio.sleep(0.005)
+        await exchange.respond(200, str(server.port))
+
+    async with serve(handler, port=port) as server:
+        print(server.port, flush=True)
+        await trio.to_thread.run_sync(sys.stdin.read)
+
+
+async def start_replica(nursery, port=0):
+    async def run(task_status):
+        await trio.run_process(
+            [sys.executable, "-m", __spec__.name, str(port)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=ROOT,
+            check=False,
+            task_status=task_status,
+        )
+
+    process = await nursery.start(run)
+    return process, int(await process.stdout.receive_some())
+
+
+@pytest.mark.slow
+async def test_no_get_fails_while_a_server_is_killed_and_restarted(httpx):
+    answers, changed = collections.Counter(), trio.Condition()
+
+    async def user(client):
+        while True:
+            response = await client.get("/")
+            async with changed:
+                answers[int(response.raise_for_status().text)] += 1
+                changed.notify_all()
+
+    async def wait_for_answers(ports, count):
+        answers.clear()
+        async with changed:
+            while min(answers[port] for port in ports) < count:
+                await changed.wait()
+
+    with trio.fail_after(3 * PATIENCE):
+        async with trio.open_nursery() as servers:
+            started = [await start_replica(servers) for _ in range(3)]
+            victim, ports = started[0][0], [port for _, port in started]
+            replicas = Replicas([f"http://127.0.0.1:{port}" for port in ports])
+            async with (
+                httpx.AsyncClient(
+                    transport=hedged(httpx, replicas=replicas),
+                    base_url=replicas.targets[0],
+                    timeout=PATIENCE,
+                ) as client,
+                trio.open_nursery() as users,
+            ):
+                for _ in range(20):
+                    users.start_soon(user, client)
+                await wait_for_answers(ports, 50)
+                victim.kill()
+                await victim.wait()
+                await wait_for_answers(ports[1:], 100)
+                assert not replicas.statistics()[0].healthy
+                await start_replica(servers, ports[0])
+                await wait_for_answers(ports, 50)
+                users.cancel_scope.cancel()
+            servers.cancel_scope.cancel()
+
+
+async def test_each_replica_is_checked_against_its_own_tls_name(
+    httpx, authority, server_tls, client_tls
+):
+    by_name = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("localhost").configure_cert(by_name)
+
+    async def tell_host(exchange):
+        await exchange.respond(200, exchange.headers[b"host"].decode())
+
+    async with serve(tell_host, server_tls) as one, serve(tell_host, by_name) as two:
+        hosts = [f"127.0.0.1:{one.port}", f"localhost:{two.port}"]
+        replicas = Replicas([f"https://{host}" for host in hosts], max_attempts=1)
+        # The local address keeps "localhost" to IPv4, where the server is.
+        inner = httpx.AsyncHTTPTransport(verify=client_tls, local_address="127.0.0.1")
+        transport = hedged(httpx, inner, replicas=replicas)
+        async with httpx.AsyncClient(transport=transport, timeout=PATIENCE) as client:
+            assert [(await client.get(one.url)).text for _ in hosts] == hosts
+
+
+@contextlib.contextmanager
+def closed_port():
+    """The URL of a port that is ours, and where nothing listens."""
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{sock.getsockname()[1]}"
+
+
+@pytest.mark.parametrize("path", ["/", "/dropped"])
+async def test_an_upload_passes_a_dead_replica_and_arrives_once_and_whole(
+    httpx, client_tls, path
+):
+    bodies = []
+
+    async def handler(exchange):
+        bodies.append(exchange.body)
+        if exchange.path != "/dropped":
+            await exchange.respond(201)
+
+    async def chunks():
+        yield b"one, "
+        yield b"two"
+
+    async with serve(handler) as one, serve(handler) as two:
+        with closed_port() as dead:
+            origins = [dead, one.url, two.url]
+            replicas = Replicas(origins, in_order=True, max_attempts=3)
+            inner = httpx.AsyncHTTPTransport(verify=client_tls)
+            transport = hedged(httpx, inner, replicas=replicas)
+            async with httpx.AsyncClient(transport=transport) as client:
+                post = client.post(dead + path, content=chunks(), timeout=PATIENCE)
+                if path == "/":
+                    assert (await post).status_code == 201
+                else:
+                    with pytest.raises(httpx.RemoteProtocolError):
+                        await post
+    assert bodies == [b"one, two"]
+
+
+if __name__ == "__main__":
+    trio.run(run_replica, int(sys.argv[1]))
