@@ -134,17 +134,38 @@ def test_the_child_of_a_bare_fork_waits_at_the_end_of_its_run(output):
 
 
 @posix_only
-def test_the_end_of_a_run_does_not_flush_behind_a_stuck_write(output):
-    assert output("""
+def test_the_end_of_a_run_reports_a_cancelled_write_once_and_flushes_nothing(output):
+    words = output("""
+        async def cancelled_write():
+            writer = to_thread.wrap_writer(File())
+            await writer.send_all(b"never")
+            await trio.aclose_forcefully(writer)
+
         if (pid := os.fork()) == 0:
             _exit.EXIT_WAIT, File.write = 0.01, lambda *args: threading.Event().wait()
+            os.dup2(1, 2)
             sys.stdout = File()
             sys.stdout.flush = lambda: slowly(b"flushed")
-            owe("write")
-            slowly(b"ended")
+            trio.run(cancelled_write)
+            owe("discard")
             os._exit(0)
         os.waitpid(pid, 0)
-    """) == ["ended"]
+    """)
+    assert (words.count("gave"), "flushed" in words) == (1, False)
+
+
+@posix_only
+def test_a_write_that_nothing_cancelled_has_no_limit_in_any_child(output):
+    assert output("""
+        _exit.EXIT_WAIT = 0
+        if (pid := os.fork()) == 0:
+            owe("write")
+            os._exit(0)
+        os.waitpid(pid, 0)
+        child = multiprocessing.get_context("fork").Process(target=owe, args=["write"])
+        child.start()
+        child.join()
+    """) == ["write", "write"]
 
 
 @posix_only

@@ -4,23 +4,29 @@
 but shuts `threading` down first, so we listen there too. A child of a bare `os.fork`
 usually calls `os._exit` itself, which nothing can observe. The last moment that we do
 see there is the end of a Trio run.
+
+A worker that is stuck in a buffered file holds that file's lock. Once Python is
+finalizing, it gives such a lock one second, and then aborts the process. So it must not
+need one by then, which `keep_files_open` and `flush_standard_streams` see to.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
+import io
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import trio
 
 from ._fork import reset_in_child
 
-#: How long the end of the process waits, in all, for cleanups that are under way.
+#: How long the end of the process waits, in all, for the cleanup of cancelled work.
 EXIT_WAIT = 1.0
 
 _FIRST_PID = os.getpid()
@@ -61,6 +67,42 @@ def wait_after_run() -> None:
 def is_ending() -> bool:
     """False in a wait at the end of a Trio run, after which the process may go on."""
     return _is_ending
+
+
+def keep_files_open(calls: Sequence[object], buffers: Sequence[object] = ()) -> None:
+    """Keep the collection of a text file from closing a buffer under a stuck worker.
+
+    The files are stored on each of ``calls``. A worker's stack refers to its call, and
+    Python never clears the stack of a daemon thread, so they are never collected.
+
+    We cannot tell which file a worker is in. So we keep the standard streams, and
+    every text file that only reads, which loses nothing by staying open. Any other is
+    kept only if it is over one of ``buffers``, since it may have text left to flush.
+    """
+    kept: list[object] = [sys.stdin, sys.stdout, sys.stderr]
+    kept += [sys.__stdin__, sys.__stdout__, sys.__stderr__]
+    ids = {id(each) for each in buffers}
+    for each in gc.get_objects():
+        if type(each) is io.TextIOWrapper:
+            with contextlib.suppress(ValueError):  # it is detached, or half built
+                if type(each.buffer) is io.BufferedReader or id(each.buffer) in ids:
+                    kept.append(each)
+    for call in calls:
+        vars(call).setdefault("_kept_open", []).append(kept)
+
+
+def flush_standard_streams() -> float:
+    """Do what the interpreter is about to, while a lock can still be waited for.
+
+    If that takes a while, a worker was in the way and is now moving again. It may take
+    the lock once more, so wait for the workers until the deadline that this returns.
+    """
+    start = time.monotonic()
+    for file in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):  # its own flush reports those that matter
+            file.flush()
+    now = time.monotonic()
+    return now + min(now - start, EXIT_WAIT)
 
 
 def _listen_for_exit() -> None:

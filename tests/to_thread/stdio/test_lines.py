@@ -12,8 +12,8 @@ import trio
 
 from tests.helpers import posix_only
 from trio_abandon import to_thread
-from trio_abandon.to_thread._stdio import _source, _stdin
-from trio_abandon.to_thread._stdio._line_format import newline_of
+from trio_abandon.to_thread._stdio import _stdin
+from trio_abandon.to_thread._stdio._text_files import newline_of
 
 from ..streams.tools import cancel_when_blocked
 
@@ -27,11 +27,12 @@ def pipe_in(monkeypatch):
     """Make stdin a pipe that holds these bytes and then ends."""
     files = []
 
-    def pipe_in(data, **settings):
+    def pipe_in(data, chunk=4, **settings):
         read_fd, write_fd = os.pipe()
         os.write(write_fd, data)
         os.close(write_fd)
-        files.append(open(read_fd, encoding="utf-8", newline="\n"))  # noqa: SIM115
+        settings_at_first = {"buffering": chunk, "encoding": "utf-8", "newline": "\n"}
+        files.append(open(read_fd, **settings_at_first))  # noqa: SIM115
         monkeypatch.setattr(sys, "stdin", files[-1])
         sys.stdin.reconfigure(**settings)
 
@@ -76,10 +77,10 @@ async def assert_as_built_in(pipe_in, data, **settings):
         ]
     ],
 )
-async def test_every_newline_setting(encoding, data, pipe_in, monkeypatch):
+async def test_every_newline_setting(encoding, data, pipe_in):
     for size, newline in itertools.product([3, 1000], NEWLINES):
-        monkeypatch.setattr(_source, "CHUNK_SIZE", size)
-        await assert_as_built_in(pipe_in, data, encoding=encoding, newline=newline)
+        settings = {"chunk": size, "encoding": encoding, "newline": newline}
+        await assert_as_built_in(pipe_in, data, **settings)
 
 
 @pytest.mark.parametrize("errors", ["strict", "replace", "surrogateescape"])
@@ -126,8 +127,7 @@ def test_cpython_still_shows_a_files_newline_to_the_collector(encoding):
 
 @pytest.fixture
 def short_limit(monkeypatch):
-    monkeypatch.setattr(_source, "MAX_LINE", 10)
-    monkeypatch.setattr(_source, "CHUNK_SIZE", 4)
+    monkeypatch.setattr(_stdin, "MAX_LINE", 10)
 
 
 async def refuse_a_line():

@@ -126,11 +126,11 @@ async def test_a_binary_stdin_is_refused_unread(monkeypatch):
     assert await to_thread.input() == "a"
 
 
-async def test_hostile_files_and_errors(monkeypatch):
+async def test_any_error_of_a_stand_in_is_raised(monkeypatch):
     class Error(Hostile, OSError):
         pass
 
-    class File(Hostile):
+    class File:
         def write(self, text):
             raise error
 

@@ -13,7 +13,7 @@ from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
 from tests.helpers import PATIENCE, logged, posix_only
 from trio_abandon import to_thread
-from trio_abandon.to_thread._stdio import _source, _stdin
+from trio_abandon.to_thread._stdio import _stdin
 
 from ..streams.tools import Steered, cancel_when_blocked, run_until_ctrl_c, until
 
@@ -248,13 +248,13 @@ async def test_input_shows_what_the_built_in_has_printed(name, monkeypatch):
 
 @posix_only
 async def test_no_thread_stays_when_someone_else_takes_the_key(typed, monkeypatch):
-    read, results = _source._read_if_ready, []
+    read, results = _stdin.StdinSource._read_through_buffer, []
 
-    def too_late(raw):
-        os.read(raw.fileno(), 100)
-        results.append(read(raw))
+    def too_late(*args):
+        os.read(sys.stdin.fileno(), 100)
+        results.append(read(*args))
 
-    monkeypatch.setattr(_source, "_read_if_ready", too_late)
+    monkeypatch.setattr(_stdin.StdinSource, "_read_through_buffer", too_late)
     typed.write(b"theirs\n")
     assert await cancel_when_blocked(to_thread.stdin().readline, once=lambda: results)
     await to_thread.wait_abandoned_done()
@@ -301,22 +301,39 @@ async def test_a_late_answer_can_be_discarded(typed, poll):
 @posix_only
 @pytest.mark.parametrize("has_read", [False, True])
 async def test_an_answer_at_the_deadline_is_discarded_too(typed, monkeypatch, has_read):
-    read, left = _source._read_if_ready, threading.Event()
+    read, left = _stdin.StdinSource._read_through_buffer, threading.Event()
 
-    def slow_read(raw):
-        chunk = read(raw) if has_read else None
+    def slow_read(*args):
+        chunk = read(*args) if has_read else None
         left.wait(PATIENCE)
         time.sleep(0.02)  # still in flight at the discard
-        return chunk or read(raw)
+        return chunk or read(*args)
 
-    monkeypatch.setattr(_source, "_read_if_ready", slow_read)
-    monkeypatch.setattr(_source, "_SETTLE", PATIENCE)
+    monkeypatch.setattr(_stdin.StdinSource, "_read_through_buffer", slow_read)
+    monkeypatch.setattr(_stdin, "_SETTLE", PATIENCE)
     typed.write(b"y\n")
     assert await cancel_when_blocked(to_thread.stdin().readline)
     left.set()
     to_thread.stdin().discard_pending()
     typed.write(b"n\n")
     assert await to_thread.input() == "n"
+
+
+async def test_lines_that_came_with_an_earlier_answer_are_discarded(typed, poll):
+    typed.write(b"first\ny\ny\n")
+    assert await to_thread.input() == "first"
+    typed.write(b"y\n")
+    to_thread.stdin().discard_pending()
+    typed.write(b"n\n")
+    assert await to_thread.input() == "n"
+
+
+async def test_a_cancelled_input_after_the_built_in_loses_no_line(typed):
+    typed.write(b"theirs\nha")
+    assert input() == "theirs"
+    assert await cancel_when_blocked(to_thread.input)
+    typed.write(b"lf\nnext\n")
+    assert [await to_thread.input(), await to_thread.input()] == ["half", "next"]
 
 
 async def test_a_late_end_of_input_is_discarded(monkeypatch):

@@ -4,19 +4,22 @@ import gzip
 import io
 import os
 import random
+import selectors
 import socket
 import subprocess
 import sys
 import tempfile
+import types
 from functools import partial
 
 import pytest
 import trio
 import trio.testing
 
-from tests.helpers import posix_only
+from tests.helpers import PATIENCE, posix_only
 from trio_abandon import to_thread
 from trio_abandon.to_thread import wrap_reader, wrap_writer
+from trio_abandon.to_thread._streams import _files
 
 from .tools import cancel_when_blocked, open_pipe, receive_all
 
@@ -200,3 +203,20 @@ async def test_cancel_a_write_on_a_full_pipe_then_retry():
     async with wrap_reader(source) as reader, trio.open_nursery() as nursery:
         nursery.start_soon(retry)
         assert await receive_all(reader) == DATA + b"again"
+
+
+@posix_only
+@pytest.mark.parametrize("lowest", [3, 1024])
+def test_polling_any_descriptor_as_on_macos(lowest, monkeypatch):
+    import fcntl
+    import resource
+
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] <= lowest:
+        pytest.skip("this process may not have such a descriptor")
+    source, sink = open_pipe(0)
+    high = fcntl.fcntl(source, fcntl.F_DUPFD, lowest)
+    monkeypatch.setattr(_files, "sys", types.SimpleNamespace(platform="darwin"))
+    with source, sink, open(high, "rb") as file:
+        assert not _files.poll(file, selectors.EVENT_READ, 0)
+        sink.write(b"x")
+        assert _files.poll(file, selectors.EVENT_READ, PATIENCE)

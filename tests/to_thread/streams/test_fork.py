@@ -13,7 +13,7 @@ pytestmark = posix_only
 SETUP = """
 import multiprocessing, threading, time, warnings
 from trio_abandon._util import _exit
-from trio_abandon.to_thread._streams._stream_fork import files_in_use
+from trio_abandon.to_thread._streams._operation import files_in_use
 warnings.simplefilter("ignore", DeprecationWarning)
 _exit.EXIT_WAIT = 0.05
 

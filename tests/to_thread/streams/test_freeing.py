@@ -10,7 +10,7 @@ import trio.testing
 from tests.helpers import PATIENCE, logged
 from trio_abandon import to_thread
 from trio_abandon.to_thread import wrap_iterator, wrap_reader, wrap_writer
-from trio_abandon.to_thread._streams import _abandon_hook
+from trio_abandon.to_thread._streams import _worker
 
 from .tools import Steered, cancel_when_blocked
 
@@ -79,7 +79,7 @@ async def test_the_hook_runs_when_the_os_refuses_it_a_thread(monkeypatch):
     def refuse(*args):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(_abandon_hook, "start_thread_soon", refuse)
+    monkeypatch.setattr(_worker, "start_thread_soon", refuse)
     hook = Hook(source := Steered())
     await wrap_iterator(source, on_abandon=hook).aclose()
     assert hook.ran_once_off_trio_before_the_close()

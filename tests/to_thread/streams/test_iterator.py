@@ -1,3 +1,5 @@
+import contextvars
+import gc
 import sqlite3
 import threading
 
@@ -8,8 +10,9 @@ from trio.testing import assert_checkpoints
 from tests.helpers import PATIENCE, logged
 from trio_abandon import CancelToken, ScopedValue, TokenCancelled, to_thread
 from trio_abandon.to_thread import wrap_iterator
+from trio_abandon.to_thread._streams import _iterator
 
-from .tools import Steered, cancel_when_blocked, open_pipe
+from .tools import Steered, cancel_when_blocked, open_pipe, until
 
 
 async def collect(iterable):
@@ -128,6 +131,118 @@ async def test_a_generator_inherits_a_context_and_keeps_its_own():
 
     with user.bind("outer"):
         assert await collect(items()) == ["outer", "inner", "inner", "outer"]
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """The threads that iterators hold."""
+    threads, serve = [], _iterator._serve
+
+    def listed(jobs):
+        threads.append(thread := threading.current_thread())
+        serve(jobs)
+        threads.remove(thread)
+
+    monkeypatch.setattr(_iterator, "_serve", listed)
+    return threads
+
+
+class Rows:
+    """Uses only what belongs to one thread, in its steps and in both of its closes."""
+
+    def __init__(self):
+        self.events, self.gate = [], threading.Event()
+        self.gate.set()
+
+    def __iter__(self):
+        self.connection = sqlite3.connect(":memory:")
+        self.thread = threading.current_thread()
+        with threading.RLock():
+            for number in range(5):
+                assert self.gate.wait(PATIENCE)
+                yield self.connection.execute("select ?", [number]).fetchone()[0]
+
+    def close(self):
+        self.connection.close()
+        self.events.append("closed")
+
+
+async def other_threads():
+    """Take several threads from Trio's cache at once, and say which."""
+    threads, together = [], threading.Barrier(3)
+
+    def work():
+        threads.append(threading.current_thread())
+        together.wait(PATIENCE)
+
+    async with trio.open_nursery() as nursery:
+        for run_sync in (
+            to_thread.run_sync,
+            to_thread.run_sync,
+            trio.to_thread.run_sync,
+        ):
+            nursery.start_soon(run_sync, work)
+    return threads
+
+
+@pytest.mark.parametrize("end", ["runs out", "aclose", "cancelled", "in a step"])
+async def test_one_iterator_has_one_thread_to_itself(end, held, caplog):
+    channel = wrap_iterator(rows := Rows())
+    for number in range(3):
+        assert await channel.receive() == number
+        assert rows.thread not in await other_threads()
+    if end == "runs out":
+        assert [item async for item in channel] == [3, 4]
+        assert rows.thread not in await other_threads()
+    elif end == "in a step":
+        rows.gate.clear()
+        assert await cancel_when_blocked(channel.receive)
+    await (trio.aclose_forcefully(channel) if end == "cancelled" else channel.aclose())
+    rows.gate.set()
+    await to_thread.wait_abandoned_done()
+    assert (rows.events, logged(caplog)) == (["closed"], [])
+    await until(lambda: not held)
+
+
+async def test_a_generator_that_has_run_out_gives_its_thread_back_unasked(held):
+    channel = wrap_iterator(number for number in range(2))
+    assert [item async for item in channel] == [0, 1]
+    await until(lambda: not held)
+    await channel.aclose()
+    await until(lambda: not held)
+
+
+@pytest.mark.parametrize("in_a_step", [False, True])
+async def test_a_dropped_generator_ends_on_its_own_thread(in_a_step, held):
+    source, threads, user = Steered(1), [], contextvars.ContextVar("user")
+
+    def items():
+        threads.append(threading.current_thread())
+        token = user.set("set in the generator's context")
+        try:
+            while True:
+                yield next(source)
+        finally:
+            user.reset(token)
+            threads.append(threading.current_thread())
+
+    channel = wrap_iterator(items())
+    assert await channel.receive() == 1
+    if in_a_step:
+        assert await cancel_when_blocked(channel.receive)
+    del channel
+    gc.collect()
+    source.give(2)
+    await until(lambda: not held)
+    assert threads == [threads[0]] * 2
+
+
+async def test_dropping_a_channel_leaves_the_iterator_to_its_owner(held):
+    items = (number for number in range(3))
+    assert await wrap_iterator(items).receive() == 0
+    gc.collect()
+    await until(lambda: not held)
+    assert await collect(items) == [1, 2]
 
 
 async def test_bad_arguments():

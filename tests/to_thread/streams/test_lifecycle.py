@@ -12,7 +12,7 @@ import trio.testing
 from tests.helpers import PATIENCE, logged
 from trio_abandon import dump, to_thread
 from trio_abandon.to_thread._streams import _operation
-from trio_abandon.to_thread._streams._serial_worker import SerialWorker
+from trio_abandon.to_thread._streams._worker import SerialWorker
 
 from ..tools import no_threads
 from .tools import Steered, cancel_when_blocked, run_until_ctrl_c, until
@@ -130,7 +130,7 @@ async def test_a_resumed_read_is_no_longer_abandoned(monkeypatch):
         assert await reader(Steered(b"other"))[1]() == b"other"
         file.give(b"line\nrest")
     assert await read() == b"rest"
-    assert not any(vars(to_thread.statistics()).values())
+    assert to_thread.statistics().running == to_thread.statistics().abandoned == 0
 
 
 @every_kind

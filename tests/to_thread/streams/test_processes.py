@@ -2,8 +2,10 @@
 
 import gzip
 import os
+import re
 import select
 import subprocess
+import sys
 
 import pytest
 
@@ -102,13 +104,26 @@ READS = [
     ("await to_thread.wrap_iterator(sys.stdin).receive()", True),
     ("await to_thread.wrap_iterator(iter(input, None)).receive()", True),
     ("await to_thread.wrap_reader(gzip.open(sys.stdin.buffer)).readline()", True),
+    ("await to_thread.run_sync(input)", True),
+    ("await to_thread.run_sync(sys.stdin.buffer.read)", False),
+    ("to_thread.submit(sys.stdin.readline)", True),
 ]
 WRITES = [
     ("while True: await to_thread.print('x' * 5000)", True),
     ("while True: await to_thread.print('x' * 5000)", False),
     ("while True: await to_thread.stdout().send_all(bytes(5000))", True),
-    ("await to_thread.wrap_writer(sys.stdout.buffer).send_all(bytes(10**6))", True),
+    (
+        "out = to_thread.wrap_writer(sys.stdout.buffer);"
+        " await out.send_all(bytes(10**6)); await out.flush()",
+        True,
+    ),
 ]
+
+
+def given_up(stderr):
+    """The names of the writes that the exit gave up on. It must say nothing else."""
+    line = r"trio_abandon: gave up waiting for '(.*)'; some of its data was not written"
+    return [re.fullmatch(line, each)[1] for each in stderr.decode().splitlines()]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +141,9 @@ class TestExitWhileStuck:
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         with subprocess.Popen(program(body, poll=poll), env=ENV, **pipes) as process:
             try:
-                assert (process.wait(PATIENCE), process.stderr.read()) == (0, b"")
+                assert process.wait(PATIENCE) == 0
+                writes = 1 if SHORT_BOUND in body else 0
+                assert len(given_up(process.stderr.read())) == writes
             finally:
                 process.kill()
 
@@ -134,13 +151,20 @@ class TestExitWhileStuck:
     def test_on_a_terminal(self, body, poll):
         with Terminal(program(body, poll=poll)) as terminal:
             status, screen = terminal.finish()
-            assert (status, screen.strip("x\0\n")) == (0, "")
+            assert status == 0
+            given_up(screen.strip("x\0\n").encode())  # if the terminal had room
             assert terminal.mode_unchanged()
 
 
-def test_exit_while_stuck_under_some_other_text_file():
+@pytest.mark.parametrize(
+    "call",
+    [
+        "await to_thread.wrap_reader(sys.held.buffer).readline()",
+        "await to_thread.run_sync(sys.held.buffer.readline)",
+    ],
+)
+def test_exit_while_stuck_under_some_other_text_file(call):
     setup = f"{ENDLESS_BOUND}; sys.held = open(os.pipe()[0])"
-    call = "await to_thread.wrap_reader(sys.held.buffer).readline()"
     done = run(program(leave(call, setup)))
     assert (done.returncode, done.stderr) == (0, b"")
 
@@ -157,7 +181,7 @@ def test_exit_while_stuck_behind_a_stand_in_for_stdout():
     with open(read_fd), open(write_fd) as full:
         fill(write_fd)
         done = run(program(leave("await to_thread.print(1)", setup)), stdout=full)
-    assert (done.returncode, done.stderr) == (0, b"")
+    assert (done.returncode, given_up(done.stderr)) == (0, ["to_thread.print(Proxy)"])
 
 
 @posix_only
@@ -167,8 +191,9 @@ def test_exit_while_stuck_behind_a_stand_in_for_stdout():
         "print('kept', end=''); await to_thread.input()",
         "sys.stdout.reconfigure(encoding='utf-8-sig');"
         " await to_thread.print('x' * 10**6, end='kept')",
+        "await to_thread.run_sync(sys.stdout.write, 'x' * 10**6 + 'kept')",
     ],
-    ids=["text of the built-in", "no way around the file"],
+    ids=["text of the built-in", "no way around the file", "an abandoned call"],
 )
 def test_exit_waits_for_a_worker_that_is_inside_stdout(call):
     # Python gives that lock one second once it is finalizing, and then aborts.
@@ -195,10 +220,82 @@ def test_exit_waits_for_a_worker_that_is_inside_stdout(call):
 def test_exit_with_a_stuck_write_and_no_standard_output():
     setup = f"{SHORT_BOUND}; sys.stdout.close()"
     call = (
-        "await to_thread.wrap_writer(open(os.pipe()[1], 'wb')).send_all(bytes(10**6))"
+        "out = to_thread.wrap_writer(open(os.pipe()[1], 'wb'));"
+        " await out.send_all(bytes(10**6)); await out.aclose()"
     )
     done = run(program(leave(call, setup)))
-    assert (done.returncode, done.stderr) == (0, b"")
+    assert (done.returncode, len(given_up(done.stderr))) == (0, 1)
+
+
+@pytest.mark.parametrize("can_poll", [pytest.param(True, marks=posix_only), False])
+def test_a_write_that_is_stuck_in_stderr_is_given_up_in_silence(can_poll):
+    call = "while True: await to_thread.stderr().send_all(bytes(10**6))"
+    command = program(leave(call, SHORT_BOUND), poll=can_poll)
+    with subprocess.Popen(command, env=ENV, stderr=subprocess.PIPE) as process:
+        try:
+            assert process.wait(PATIENCE) == 0
+        finally:
+            process.kill()
+
+
+#: The exit says "!" on stderr as it begins, and gives cancelled work no time at all.
+SLOW_READER = """
+import atexit
+from trio_abandon._util import _exit
+_exit.EXIT_WAIT = 0
+await {}.send_all(bytes(10**6))
+atexit.register(os.write, 2, b"!")
+"""
+
+
+@pytest.mark.parametrize(
+    "writer", ["to_thread.stdout()", "to_thread.wrap_writer(sys.stdout.buffer)"]
+)
+def test_the_exit_waits_for_a_write_that_nothing_cancelled(writer):
+    pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
+    command = program(SLOW_READER.format(writer))
+    with subprocess.Popen(command, env=ENV, **pipes) as process:
+        assert os.read(process.stderr.fileno(), 1) == b"!"
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.5)
+        out, errors = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, len(out), errors) == (0, 10**6, b"")
+
+
+@posix_only
+def test_ctrl_c_ends_that_wait_and_says_what_is_lost():
+    body = (
+        SLOW_READER.format("to_thread.stdout()")
+        + """
+from trio_abandon._cancel._latch import Latch
+def press_ctrl_c(*args):
+    signal.raise_signal(signal.SIGINT)
+atexit.register(setattr, Latch, "wait_sync", press_ctrl_c)
+"""
+    )
+    pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(program(body), env=ENV, **pipes) as process:
+        try:
+            process.wait(PATIENCE)
+        finally:
+            process.kill()
+        assert b"gave up waiting for 'to_thread.stdout()'" in process.stderr.read()
+
+
+def test_the_exit_waits_for_a_dropped_generators_cleanup():
+    body = """
+    import time
+    def rows():
+        try:
+            yield
+        finally:
+            time.sleep(0.1)
+            os.write(1, b"cleaned up")
+    async for _ in to_thread.wrap_iterator(rows()):
+        break
+    """
+    done = run(program(body))
+    assert (done.stdout, done.stderr) == (b"cleaned up", b"")
 
 
 def test_accepted_data_and_an_owed_close_are_drained_at_exit(tmp_path):
@@ -285,6 +382,55 @@ def test_a_late_yes_does_not_answer_the_next_prompt(poll):
         assert terminal.finish() == (0, "n\n")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="others refuse the extra keys")
+@pytest.mark.parametrize("read", ["input", "stdin().readline"])
+def test_a_line_that_the_terminal_has_cut_is_an_error(read):
+    body = f"""
+    for _ in range(4):
+        await to_thread.print("ready")
+        try:
+            print("got", len((await to_thread.{read}()).strip()), end=".")
+        except ValueError as error:
+            print("got", error, end=".")
+    """
+    cut = "the terminal keeps only 4095 bytes"
+    with Terminal(program(body)) as terminal:
+        for size, got in [(4094, "4094."), (4095, cut), (6000, cut), (3, "3.")]:
+            terminal.expect("ready\n")
+            for start in range(0, size, 1000):
+                terminal.type("x" * min(1000, size - start))
+            terminal.type("\n")
+            terminal.expect(f"got {got}")
+        assert terminal.finish()[0] == 0
+
+
+@pytest.mark.parametrize("kind", ["pipe", "file"])
+@pytest.mark.parametrize("turns", ["BOBO", "OBOB", "OOBB"])
+def test_input_takes_turns_with_the_built_in(kind, turns, tmp_path):
+    (tmp_path / "input").write_bytes(lines := "a\né\nc\nd\nrest".encode())
+    body = f"""
+    got = [input() if who == "B" else await to_thread.input() for who in {turns!r}]
+    print(*got, sys.stdin.read(), end="")
+    """
+    with open(tmp_path / "input") as file:
+        source = {"input": lines} if kind == "pipe" else {"stdin": file}
+        done = run(program(body), **source)
+    assert (done.stdout.decode(), done.stderr) == ("a é c d rest", b"")
+
+
+def test_print_writes_the_newline_that_the_file_has():
+    body = """
+    for newline in (None, "", "\\n", "\\r", "\\r\\n"):
+        sys.stdout.reconfigure(newline=newline)
+        print()
+        {}print("a")
+    """
+    ours, theirs = (
+        run(program(body.format(prefix))) for prefix in ("await to_thread.", "")
+    )
+    assert (ours.stdout, ours.stderr) == (theirs.stdout, b"")
+
+
 @posix_only
 def test_ctrl_c_and_ctrl_d_at_a_prompt(poll):
     body = """
@@ -355,8 +501,9 @@ def test_a_forked_child_does_not_wait_for_its_parents_workers():
     reader = to_thread.wrap_reader(open(os.pipe()[0], "rb"))
     sys.stdout = out = Out()
     await to_thread.stdout().send_all(b"parent")
-    with trio.move_on_after(0.05):
-        await reader.readline()
+    for call in (to_thread.stdout().flush, reader.readline):
+        with trio.move_on_after(0.05):
+            await call()
     async def child():
         await to_thread.print("child", end=" ")
         try:
@@ -378,5 +525,5 @@ def test_a_forked_child_does_not_wait_for_its_parents_workers():
     await trio.to_thread.run_sync(fork)
     """
     done = run(program(body))
-    assert (done.returncode, done.stderr) == (0, b"")
+    assert (done.returncode, given_up(done.stderr)) == (0, ["to_thread.stdout()"])
     assert done.stdout == b"child a thread was using it when the process forked"

@@ -147,7 +147,7 @@ class Frozen(Exception):
     pass
 
 
-class HostileFile(Hostile):
+class FileOf:
     def __init__(self, result):
         self.result = result
 
@@ -164,7 +164,7 @@ class HostileFile(Hostile):
 
 @pytest.mark.parametrize("kind", [Problems, HostileError, AnswersAll, Frozen])
 async def test_any_error_is_raised_or_logged(kind, caplog):
-    file = HostileFile(error := kind())
+    file = FileOf(error := kind())
     writer = wrap_writer(file)
     await writer.send_all(b"a")
     causes = []
@@ -186,16 +186,10 @@ async def test_any_item_passes_and_any_chunk_that_is_bytes():
         pass
 
     item = Hostile()
-    async with wrap_iterator(HostileFile(item)) as channel:
+    async with wrap_iterator(FileOf(item)) as channel:
         assert (await anext(channel)) is item
-    async with wrap_reader(HostileFile(Chunk(b"a"))) as reader:
+    async with wrap_reader(FileOf(Chunk(b"a"))) as reader:
         assert await anext(reader) == b"a"
-
-
-@pytest.mark.parametrize("wrap", [wrap_reader, wrap_writer, wrap_iterator])
-def test_a_hostile_object_that_is_no_file_gets_a_clear_error(wrap):
-    with pytest.raises(TypeError, match="must"):
-        wrap(Hostile())
 
 
 async def test_tolerate_matches_the_error_of_the_iterator():

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from typing import Generic, Protocol, TypeVar
 
-from ..._util._exit import wait_at_exit
+from ..._cancel._latch import Latch
+from ..._util._exit import (
+    flush_standard_streams,
+    is_ending,
+    keep_files_open,
+    wait_at_exit,
+)
 from ..._util._fork import reset_in_child
 from ._interrupt import due_blocks, open_blocks
 from ._slots import forget_parent, lock
 
 
 class _Call(Protocol):
+    @property
+    def done(self) -> Latch[bool]: ...
     def wait_for_cleanup(self, deadline: float) -> None: ...
     def forget(self) -> None: ...
 
@@ -33,12 +41,18 @@ class OpenCalls(Generic[CallT]):
         """Workers are daemon threads, which would die with their cleanup half done."""
         with lock:
             left = list(self.calls)
+        if left and is_ending():
+            keep_files_open(left)  # a worker may be stuck in `sys.stdin`
         for call in left:
             call.wait_for_cleanup(deadline)
         with lock:  # these include the blocks of idle streams, which have no call
             blocks = [each for token in list(open_blocks) for each in due_blocks(token)]
         for block in blocks:
             block.tried.wait_until(deadline)
+        if left and is_ending():  # or in `sys.stdout`
+            deadline = flush_standard_streams()
+            for call in left:
+                call.done.wait_until(deadline)
 
     def _forget_parent(self) -> None:
         for call in list(self.calls):

@@ -1,4 +1,8 @@
-"""`stdout`, `stderr` and `print`."""
+"""`stdout`, `stderr` and `print`.
+
+A write to a full pipe or a paused terminal blocks, and on the Trio thread it would stop
+every task. So each write goes to a worker, and a lock per file keeps their order.
+"""
 
 from __future__ import annotations
 
@@ -21,21 +25,25 @@ from ..._util._checks import require_trio
 from ..._util._fork import reset_in_child
 from .._calls._slots import lock
 from .._streams import _files
-from .._streams._blocking_io import flush_if_possible, write_all
-from .._streams._files import check_method, describe, poll
+from .._streams._files import (
+    built_in_owner,
+    check_method,
+    describe,
+    descriptor_of,
+    flush_if_possible,
+    poll,
+    write_all,
+)
 from .._streams._operation import Operation
-from .._streams._serial_worker import SerialWorker
-from .._streams._usage_guard import unless_closed
-from .._streams._wrapping import built_in_owner
+from .._streams._worker import SerialWorker, unless_closed
 from .._streams._writer import Writer
-from ._fair_lock import FairLock
-from ._text_files import own_buffer
+from ._text_files import FileLock, newline_of, own_buffer
 
 _writers: dict[str, Writer] = {}
 
 #: Each file's lock, by the file's id. Whoever holds or waits for the lock also holds
 #: the file, so the id cannot be reused while its entry lives.
-_locks: weakref.WeakValueDictionary[int, FairLock] = weakref.WeakValueDictionary()
+_locks: weakref.WeakValueDictionary[int, FileLock] = weakref.WeakValueDictionary()
 
 
 def _forget_parent() -> None:
@@ -54,6 +62,9 @@ def stdout() -> Writer:
     It is a stream as from `wrap_writer`, good across `trio.run` calls, and it follows
     `sys.stdout` when that is replaced. Closing it leaves the descriptor open, and the
     next call returns a new stream.
+
+    A cancelled ``send_all`` sends nothing. What one has accepted is written before the
+    interpreter exits, however slow the reader is.
     """
     return _standard_writer("stdout")
 
@@ -99,12 +110,19 @@ async def print(
 ) -> None:
     """Like the built-in `print`, but wait for a slow reader without blocking Trio.
 
-    It always flushes, whatever `flush` says. Concurrent calls queue, in order, and
+    The built-in blocks when its pipe is full or its terminal is paused, and no task
+    runs meanwhile, not even the one that watches the stop key. This one waits in a
+    thread::
+
+        async for word in reply:
+            await to_thread.print(word, end="")
+
+    It always flushes, whatever ``flush`` says. Concurrent calls queue, in order, and
     never interleave. Errors are the built-in's own, such as `BrokenPipeError`.
 
     If it raises `trio.Cancelled`, nothing was written. A cancellation that comes once
-    the write has begun makes it *return* at once: the whole text is still written, and
-    the next checkpoint raises.
+    the write has begun makes it *return* at once: the write goes on, and the next
+    checkpoint raises.
     """
     require_trio("to_thread.print()")
     text = io.StringIO()
@@ -140,10 +158,13 @@ async def write_and_wait(file: Any, text: str) -> None:
         del error, interrupt  # this frame is in the traceback: leave no cycle
 
 
-def lock_for(file: object) -> FairLock:
+def lock_for(file: object) -> FileLock:
     reset_in_child(_forget_parent, lock)
     with lock:
-        return _locks.setdefault(id(file), FairLock())
+        file_lock = _locks.get(id(file))
+        if file_lock is None:
+            file_lock = _locks[id(file)] = FileLock()
+        return file_lock
 
 
 async def _start_under_lock(
@@ -152,6 +173,7 @@ async def _start_under_lock(
     file_lock = lock_for(file)
     ticket = await file_lock.acquire()
     try:
+        worker.file = file  # a standard stream's changes when that is replaced
         operation = worker.start(write, file, data)
     except BaseException:
         file_lock.release(ticket)
@@ -161,7 +183,7 @@ async def _start_under_lock(
 
 
 async def _wait_or_return(operation: Operation) -> BaseException | None:
-    """Wait for `operation`, or return what would have interrupted the wait.
+    """Wait for ``operation``, or return what would have interrupted the wait.
 
     `trio.Cancelled` must mean that nothing was sent, so it is not thrown into the task.
     Trio's way to refuse it is `Abort.FAILED`, and then we must wake the task ourselves.
@@ -198,8 +220,14 @@ def _print(file: Any, text: str) -> None:
     # `write` was changed, or if it may yet have to send a byte order mark.
     plain = built_in_owner(file, "write", io.TextIOWrapper)
     if plain is not None and _is_standard(plain) and not "".encode(plain.encoding):
-        data = text.replace("\n", os.linesep).encode(plain.encoding, plain.errors)
-        _write_bytes(file, plain.buffer, data)
+        _wait_for_room(file, text)
+        flush_if_possible(file)  # what the built-in has printed goes first
+        newline = newline_of(plain)
+        if newline is None:
+            newline = os.linesep
+        if newline:
+            text = text.replace("\n", newline)
+        write_all(plain.buffer, text.encode(plain.encoding, plain.errors))
     else:
         _write_text(file, text)
 
@@ -223,7 +251,4 @@ def _wait_for_room(file: Any, data: bytes | str) -> None:
 
 
 def _is_standard(file: Any) -> bool:
-    try:
-        return file.fileno() in (1, 2)
-    except Exception:  # a stand-in may have no descriptor, and say so in any way
-        return False
+    return descriptor_of(file) in (1, 2)

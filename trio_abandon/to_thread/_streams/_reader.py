@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol
 
 import trio
-from trio.lowlevel import enable_ki_protection
+from trio.lowlevel import checkpoint, enable_ki_protection
 
 from ..._util._checks import check_count
-from ..._util._errors import safe_getattr
-from ._blocking_io import chunk_reader
-from ._files import CHUNK_SIZE, check_binary_file, describe
-from ._read_buffer import MAX_LINE, ReadBuffer
-from ._serial_worker import SerialWorker
-from ._usage_guard import UsageGuard
+from ._files import CHUNK_SIZE, check_binary_file, chunk_reader, describe
+from ._worker import SerialWorker, UsageGuard
+
+#: The longest line that `readline` accepts unless told otherwise.
+MAX_LINE = 16 * 2**20
 
 
 class Readable(Protocol):
@@ -22,13 +22,19 @@ class Readable(Protocol):
 
 
 class _Bytes(Protocol):
+    """A `ReadBuffer`, or for `stdin` something that picks one at each call."""
+
     async def receive_some(self, max_bytes: int | None) -> bytes: ...
     async def readline(self, max_bytes: int) -> bytes: ...
     def discard(self) -> None: ...
 
 
 class Reader(trio.abc.ReceiveStream):
-    """What `wrap_reader` and `stdin` return."""
+    """The `trio.abc.ReceiveStream` that `wrap_reader` and `stdin` return.
+
+    As with Trio's own streams, one task reads at a time. A second gets
+    `trio.BusyResourceError`.
+    """
 
     def __init__(self, guard: UsageGuard, buffer: _Bytes) -> None:
         self._guard = guard
@@ -59,7 +65,7 @@ class Reader(trio.abc.ReceiveStream):
         If cancelled, the part of the line that has come goes to the next read.
 
         Raises:
-            ValueError: The line is longer than `max_bytes`. It is kept.
+            ValueError: The line is longer than ``max_bytes``. It is kept.
         """
         check_count("max_bytes", max_bytes)
         with self._guard:
@@ -82,6 +88,58 @@ class Reader(trio.abc.ReceiveStream):
         It never waits for a stuck read: the worker closes the file once it is free.
         """
         await self._guard.worker.aclose()
+
+
+class ReadBuffer(ABC):
+    """Cuts chunks to size or into lines. It holds one line and one chunk at most.
+
+    A call takes bytes out only after its last checkpoint. So if it is cancelled, or
+    Ctrl-C comes, they are all still here.
+    """
+
+    def __init__(self) -> None:
+        self.pending = bytearray()
+        self._scanned = 0  # no newline before here, which keeps a long line linear
+
+    @abstractmethod
+    async def fetch(self) -> bytes:
+        """Get the next chunk, empty at the end. A checkpoint that loses nothing."""
+
+    def discard(self) -> None:
+        self.pending.clear()
+        self._scanned = 0
+
+    async def receive_some(self, max_bytes: int | None) -> bytes:
+        if self.pending:
+            await checkpoint()
+        if not self.pending:
+            chunk = await self.fetch()
+            if max_bytes is None or len(chunk) <= max_bytes:
+                return chunk
+            self.pending += chunk
+        return self.pop(max_bytes or len(self.pending))
+
+    async def readline(self, max_bytes: int) -> bytes:
+        if self.pending:
+            await checkpoint()
+        while (end := self.pending.find(b"\n", self._scanned, max_bytes)) < 0:
+            self._scanned = min(len(self.pending), max_bytes)
+            if len(self.pending) > max_bytes:
+                raise ValueError(
+                    f"the line is longer than max_bytes, which is {max_bytes};"
+                    " it is still there to read"
+                )
+            chunk = await self.fetch()
+            if not chunk:
+                return self.pop(len(self.pending))
+            self.pending += chunk
+        return self.pop(end + 1)
+
+    def pop(self, count: int) -> bytes:
+        data = bytes(self.pending[:count])
+        del self.pending[:count]
+        self._scanned = max(0, self._scanned - count)
+        return data
 
 
 class _FileBuffer(ReadBuffer):
@@ -117,10 +175,19 @@ def wrap_reader(
 ) -> Reader:
     """Wrap a blocking binary file in a `trio.abc.ReceiveStream` that loses nothing.
 
-    A cancelled read leaves at once, and what it was waiting for goes to the next
-    read. At most one read is in flight, and none starts unasked. The end of the file
-    repeats, and so does an error, as a `trio.BrokenResourceError` from it. The stream
-    owns the file from here on.
+    A read that is abandoned in a plain thread still takes its bytes, and nobody ever
+    sees them. Here a cancelled read leaves at once, and what it was waiting for goes to
+    the next one. So a timeout is safe::
+
+        async with to_thread.wrap_reader(port) as reader:
+            with trio.move_on_after(1):
+                return await reader.readline()
+            print("still waiting")
+            return await reader.readline()  # the whole line
+
+    At most one read is in flight, and none starts unasked. The end of the file repeats.
+    So does an error, as a `trio.BrokenResourceError` from it. The stream owns the file
+    from here on, and closes it.
 
     Args:
         chunk_size: The most that one blocking read asks for.
@@ -128,16 +195,16 @@ def wrap_reader(
             once its worker is free.
         on_abandon: Frees the worker, as a socket's ``shutdown`` or a process's ``kill``
             does. It runs once, on another thread, when a call is cancelled or the
-            stream is closed during a read. It implies `close_on_abandon`.
+            stream is closed during a read. It implies ``close_on_abandon``.
         interrupt_sockets: Frees a worker that is blocked on a socket, as in `run_sync`.
-            It implies `close_on_abandon`.
+            It implies ``close_on_abandon``.
     """
     check_binary_file(file, "read", "use wrap_iterator() for its lines")
     check_count("chunk_size", chunk_size)
     worker = SerialWorker(
         f"wrap_reader({describe(file)})",
         file,
-        close=safe_getattr(file, "close"),
+        close=getattr(file, "close", None),
         on_abandon=on_abandon,
         interrupt_sockets=interrupt_sockets,
     )

@@ -8,11 +8,8 @@ from typing import Protocol
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..._util._errors import safe_getattr
-from ._blocking_io import write_all
-from ._files import check_binary_file, describe
-from ._serial_worker import SerialWorker
-from ._usage_guard import UsageGuard
+from ._files import check_binary_file, describe, write_all
+from ._worker import SerialWorker, UsageGuard
 
 
 class Writable(Protocol):
@@ -20,7 +17,11 @@ class Writable(Protocol):
 
 
 class Writer(trio.abc.SendStream):
-    """What `wrap_writer`, `stdout` and `stderr` return."""
+    """The `trio.abc.SendStream` that `wrap_writer`, `stdout` and `stderr` return.
+
+    As with Trio's own streams, one task writes at a time. A second gets
+    `trio.BusyResourceError`.
+    """
 
     def __init__(
         self,
@@ -34,7 +35,7 @@ class Writer(trio.abc.SendStream):
 
     @enable_ki_protection
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        """Wait for the previous write to end, then accept all of `data`.
+        """Wait for the previous write to end, then accept all of ``data``.
 
         If it returns, the data will be written, in order. If it is cancelled, none of
         it is, so it is safe to retry. An error in the write shows at the next call.
@@ -91,27 +92,39 @@ def wrap_writer(
 ) -> Writer:
     """Wrap a blocking binary file in a `trio.abc.SendStream` that never half sends.
 
-    ``send_all`` is all or nothing, and the stream holds the data of one such call at
-    most. The file is flushed after each write. A write's error shows at the next call
-    and stays, as a `trio.BrokenResourceError` from it; if no call comes, it is logged.
-    Accepted data gets a bounded drain when the interpreter exits. The stream owns the
-    file from here on.
+    A write that is abandoned in a plain thread goes on, so a retry sends it twice. Here
+    ``send_all`` does all its waiting *before* it accepts the data. If it is cancelled,
+    none of the data is sent, and if it returns, all of it will be::
+
+        async with to_thread.wrap_writer(process.stdin) as writer:
+            with trio.move_on_after(1) as scope:
+                await writer.send_all(request)
+            if scope.cancelled_caught:
+                await writer.send_all(request)  # it arrives once
+
+    The stream holds the data of one call at most, and flushes the file after each. A
+    write's error shows at the next call and stays, as a `trio.BrokenResourceError` from
+    it. If no call comes, it is logged. The stream owns the file from here on.
+
+    The interpreter's exit waits for accepted data, as long as that takes. If a call was
+    cancelled while it waited for that data, the exit waits one second, and then says on
+    stderr that it gave up.
 
     Args:
         close_on_abandon: A cancelled call closes the stream for good, and the file
             once its worker is free.
         on_abandon: Frees the worker, as a socket's ``shutdown`` or a process's ``kill``
             does. It runs once, on another thread, when a call is cancelled. It implies
-            `close_on_abandon`.
+            ``close_on_abandon``.
         interrupt_sockets: Frees a worker that is blocked on a socket, as in `run_sync`.
-            It implies `close_on_abandon`.
+            It implies ``close_on_abandon``.
     """
     check_binary_file(file, "write", "pass its .buffer, or use to_thread.print()")
     worker = SerialWorker(
         f"wrap_writer({describe(file)})",
         file,
         writes=True,
-        close=safe_getattr(file, "close"),
+        close=getattr(file, "close", None),
         on_abandon=on_abandon,
         interrupt_sockets=interrupt_sockets,
     )

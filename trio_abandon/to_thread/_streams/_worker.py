@@ -1,28 +1,42 @@
-"""The worker's side of a stream: one operation at a time, and the close after it."""
+"""What every stream shares: one operation at a time, and the close after it.
+
+A blocking read cannot be taken back, so a stream never throws one away. When its caller
+is cancelled the operation runs on, `SerialWorker` keeps it, and the next caller waits
+for that same operation in place of starting another. That is why nothing is lost,
+repeated or reordered. `UsageGuard` adds Trio's rules for busy and closed resources.
+"""
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import logging
 import threading
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Awaitable, Callable
+from types import TracebackType
+from typing import Any, TypeVar, TypeVarTuple
 
 import trio
-from trio.lowlevel import checkpoint, checkpoint_if_cancelled, current_task
+from trio.lowlevel import (
+    checkpoint,
+    checkpoint_if_cancelled,
+    current_task,
+    start_thread_soon,
+)
 
 from ..._cancel._latch import Latch, TrioListener
 from ..._cancel._token import CancelToken, TokenCancelled, token_of
-from ..._util._checks import call_sync, require_trio
+from ..._util._checks import call_hook, call_sync, check_hook, require_trio
 from ..._util._errors import safe_repr
-from ..._util._fork import reset_in_child
+from ..._util._fork import process_id
 from ..._util._log import log_error
-from .._calls._hooks import NO_HOOKS, Hooks, context_for_thread
+from .._calls._hooks import NO_HOOKS, Hooks, context_for_thread, run_hook
 from .._calls._reports import log_interrupted
-from ._abandon_hook import AbandonHook
-from ._operation import Operation
-from ._stream_fork import files_in_use, unlock_files_in_use
-from ._unseen_error import UnseenError
+from ._operation import Operation, StartJob, files_in_use, watch_exit_and_fork
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 def broken_by(name: str, error: BaseException) -> trio.BrokenResourceError:
@@ -30,6 +44,88 @@ def broken_by(name: str, error: BaseException) -> trio.BrokenResourceError:
     broken = trio.BrokenResourceError(f"{name} failed: {safe_repr(error)}")
     vars(broken)["_stands_for_cause"] = True  # so `tolerate=` matches the cause too
     return broken
+
+
+class UnseenError:
+    """An error that no caller has been told of, to be logged once none will be.
+
+    Either a caller claims it or it is logged, and one atomic ``pop`` decides which.
+    """
+
+    def __init__(self, name: str, level: int) -> None:
+        self._name = name
+        self._level = level
+        self._box: dict[None, BaseException] = {}
+        self._no_caller_left = False
+
+    def add(self, error: BaseException) -> None:
+        self._box[None] = error
+        if self._no_caller_left:
+            self.log()
+
+    def claim(self) -> BaseException | None:
+        return self._box.pop(None, None)
+
+    def log(self) -> None:
+        if (error := self.claim()) is not None:
+            log_error(self._level, error, "%r failed", self._name)
+
+    def log_from_now_on(self) -> None:
+        # The worker may be in `add` right now. Each side writes first and reads
+        # second, so at least one of them sees the other, and logs.
+        self._no_caller_left = True
+        self.log()
+
+
+class AbandonHook:
+    """A stream's ``on_abandon``, which runs once and ends before the file is closed.
+
+    Two threads race to run it. One is the helper that an abandoned operation starts,
+    which does nothing if that operation has just ended. The other is the worker, before
+    it closes the file. Without the second the hook could be skipped, and without the
+    lock the file could be closed under it.
+    """
+
+    def __init__(self, on_abandon: Callable[[], object]) -> None:
+        check_hook("on_abandon", on_abandon)
+        #: Stays true once it has run, since the close must wait for its end.
+        self.owed = False
+        self._on_abandon: Callable[[], object] | None = on_abandon
+        self._lock = threading.Lock()
+        self._pid = process_id()
+
+    def owe(self) -> None:
+        # In a forked child it would kill a process or a connection of the parent's.
+        self.owed = self._pid == process_id()
+
+    def run(self) -> None:
+        """Run it if it is owed, or wait for the thread that is running it."""
+        if self.owed:
+            with self._lock:
+                on_abandon, self._on_abandon = self._on_abandon, None
+                if on_abandon is not None:
+                    call_hook("on_abandon", on_abandon)
+
+    def finish(self, stream_name: str) -> None:
+        """Have it run to its end, for a worker that is about to close the file.
+
+        Not on the worker: ``interrupt_sockets`` may be cutting that thread's
+        connections, and a database's cancel needs a new one.
+        """
+        ended: Latch[bool] = Latch()
+        context = contextvars.copy_context()
+
+        def run() -> None:
+            context.run(run_hook, "on_abandon", stream_name, self.run)
+
+        try:
+            start_thread_soon(
+                run, lambda _: ended.set(True), f"cleanup of {stream_name}"
+            )
+        except RuntimeError:  # no thread to be had
+            run()
+        else:
+            ended.wait_sync()
 
 
 class SerialWorker:
@@ -40,8 +136,9 @@ class SerialWorker:
     Args:
         capped: Whether `TooManyAbandoned` may refuse an operation. The standard
             streams need no cap, as each has one operation at most.
-        has_ended: Given for an iterator, which is owed `on_abandon` whenever it is
+        has_ended: Given for an iterator, which is owed ``on_abandon`` whenever it is
             closed before its end, and never after.
+        start_job: Finds each operation its thread. By default that is any free one.
     """
 
     def __init__(
@@ -55,8 +152,9 @@ class SerialWorker:
         on_abandon: Callable[[], object] | None = None,
         interrupt_sockets: bool = False,
         has_ended: Callable[[], bool] | None = None,
+        start_job: StartJob = start_thread_soon,
     ) -> None:
-        reset_in_child(unlock_files_in_use)
+        watch_exit_and_fork()
         self.name: str = name
         #: The latest operation, until its result is taken.
         self.operation: Operation | None = None
@@ -70,7 +168,9 @@ class SerialWorker:
         self.closed: Latch[object] = Latch()
         # The task in `wait`. A listener on `closed` would add 4% to a read's calls.
         self._waiter: TrioListener | None = None
-        self._file = file
+        #: What the worker uses, for the exit and for a forked child.
+        self.file = file
+        self._start_job = start_job
         self._writes = writes
         self._capped = capped
         self._close = close
@@ -106,17 +206,18 @@ class SerialWorker:
             self.name,
             self._hooks,
             self._token,
-            file=self._file,
-            drains=self._writes or closes,
+            file=self.file,
+            writes=self._writes,
+            closes=closes,
             refusable=self._capped and not closes,
         )
-        operation.launch()
+        operation.launch(self._start_job)
         self.operation = operation
         return operation
 
     def _run(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
         thread = threading.get_ident()
-        files_in_use[thread] = self._file, self._writes
+        files_in_use[thread] = self.file, self._writes
         try:
             self.value = self._context.run(call_sync, self.name, fn, *args)
         except BaseException as exc:
@@ -213,6 +314,19 @@ class SerialWorker:
         if self._mark_closed():
             self._close_and_leave(why)
 
+    def let_go(self, forget: Callable[[], None]) -> None:
+        """For a stream that nobody closed: run ``forget`` in place of the close.
+
+        This needs no task, and a finalizer may call it.
+        """
+        if self.closed.claim(object()):
+            # No reference of ours may outlast the one that `forget` drops.
+            self.file = None
+            if self.operation is not None:
+                self.operation.file = None
+            self._close = forget
+            self._begin_close()
+
     async def aclose(self) -> None:
         """Close, and wait unless that is behind a read, which may never end."""
         require_trio(self.name)
@@ -230,7 +344,7 @@ class SerialWorker:
             return
         if not self._writes:
             self.unseen.log()
-        if self._has_ended is not None:
+        if self._has_ended is not None:  # an iterator has work behind it between steps
             self._owe_hook()
         self._begin_close()
         try:
@@ -261,7 +375,8 @@ class SerialWorker:
 
     def _begin_close(self) -> None:
         operation = self.in_flight()
-        if self._close is None and not (self._hook and self._hook.owed):
+        owes_hook = self._hook is not None and self._hook.owed
+        if self._close is None and not owes_hook:
             return
         # The same worker closes, because closing under it would block on its lock, or
         # free a descriptor whose number it is about to use.
@@ -281,7 +396,9 @@ class SerialWorker:
 
     def _owe_hook(self) -> None:
         """Call this before abandoning, which may itself make an iterator end."""
-        if self._hook is not None and not (self._has_ended and self._has_ended()):
+        if self._has_ended is not None and self._has_ended():
+            return
+        if self._hook is not None:
             self._hook.owe()
 
     def _close_file(self) -> None:
@@ -289,3 +406,55 @@ class SerialWorker:
             self._hook.finish(self.name)
         if self._close is not None:
             self._run(self._close, ())
+
+
+class UsageGuard:
+    """Refuses a call on a busy or closed stream, and applies ``close_on_abandon``.
+
+    Enter it around each call, under Ctrl-C protection.
+    """
+
+    def __init__(self, worker: SerialWorker, close_on_abandon: bool = False) -> None:
+        self.worker = worker
+        self._close_on_abandon = bool(close_on_abandon) or worker.interrupts
+        # A list, because `pop` is atomic. Trio runs on two threads can share a standard
+        # stream, and both could find a plain flag free.
+        self._free = [True]
+        # Only the stream holds its guard. Once that is collected, no call can come
+        # that would report the worker's error.
+        weakref.finalize(self, worker.unseen.log_from_now_on)
+
+    def __enter__(self) -> None:
+        require_trio(self.worker.name)
+        self.worker.check_open()
+        try:
+            self._free.pop()
+        except IndexError:
+            raise trio.BusyResourceError(
+                f"another task is using {self.worker.name}"
+            ) from None
+
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc: BaseException | None,
+        tb: TracebackType | None,
+    ) -> None:
+        self._free.append(True)
+        if self._close_on_abandon and isinstance(
+            exc, (trio.Cancelled, KeyboardInterrupt)
+        ):
+            self.worker.abort(exc)
+
+
+async def unless_closed(
+    worker: SerialWorker, async_fn: Callable[[*Ts], Awaitable[T]], *args: *Ts
+) -> T:
+    """Await ``async_fn``, but raise `trio.ClosedResourceError` if the stream closes."""
+    with trio.CancelScope() as scope:
+        listener = TrioListener(worker.closed, lambda: scope.cancel("closed"))
+        try:
+            return await async_fn(*args)
+        finally:
+            listener.close()
+    raise trio.ClosedResourceError(f"another task closed {worker.name}")
