@@ -123,7 +123,7 @@ async def test_a_step_that_connects_is_freed_and_its_error_is_one_line(
         await to_thread.wait_abandoned_done()
     with pytest.raises(trio.ClosedResourceError):
         await channel.receive()
-    [record] = [each for each in caplog.records if "peer left" in each.getMessage()]
+    [record] = [each for each in caplog.records if "Interrupted" in each.getMessage()]
     assert record.exc_info is None
 
 
