@@ -1,5 +1,6 @@
 """``on_abandon`` of an iterator, and ``interrupt_sockets`` of every wrapper."""
 
+import contextlib
 import socket
 import threading
 
@@ -145,7 +146,7 @@ async def test_a_hook_may_connect_while_the_workers_sockets_are_cut(listener):
 @pytest.mark.parametrize("kind", ["reader", "writer", "iterator"])
 @pytest.mark.parametrize("by_aclose", [False, True])
 async def test_a_socket_that_was_opened_earlier_is_interrupted(
-    listener, kind, by_aclose
+    listener, kind, by_aclose, caplog
 ):
     with socket.create_connection(listener.getsockname()) as sock:
         file = sock.makefile("wb" if kind == "writer" else "rb")
@@ -171,3 +172,48 @@ async def test_a_socket_that_was_opened_earlier_is_interrupted(
     with trio.fail_after(PATIENCE):
         await to_thread.wait_abandoned_done()
     assert file.closed
+    assert set(logged(caplog)) <= {("INFO", None)}  # no failure, and no traceback
+
+
+class Session:
+    """A client that waits for rows on one connection, and unlocks on another."""
+
+    def __init__(self, rows, control):
+        self.rows, self.control, self.events = rows, control, []
+        self.thread = None
+
+    def read(self, size=1):
+        self.thread = threading.current_thread()
+        try:
+            return self.rows.recv(size)
+        except BaseException as exc:
+            self.events.append(exc)
+            raise
+
+    def __iter__(self):
+        return iter(self.read, b"")
+
+    def close(self):
+        self.control.sendall(b"unlock")
+        self.events.append(self.control.recv(100))
+
+
+@pytest.mark.parametrize("wrap", [wrap_reader, wrap_iterator])
+async def test_the_close_gets_out_and_the_thread_runs_nothing_else(wrap, listener):
+    with contextlib.ExitStack() as stack:
+        rows, control = (
+            stack.enter_context(socket.create_connection(listener.getsockname()))
+            for _ in range(2)
+        )
+        _, server = (stack.enter_context(listener.accept()[0]) for _ in range(2))
+        server.sendall(b"unlocked")
+        session = Session(rows, control)
+        stream = wrap(session, interrupt_sockets=True)
+        await cancel_when_blocked(stream.__anext__, once=lambda: session.thread)
+        with trio.fail_after(PATIENCE):
+            await to_thread.wait_abandoned_done()
+        interrupted, reply = session.events
+        assert (type(interrupted), reply) == (to_thread.Interrupted, b"unlocked")
+        assert (interrupted.reason, server.recv(100)) == ("gave up", b"unlock")
+    session.thread.join(PATIENCE)
+    assert not session.thread.is_alive()

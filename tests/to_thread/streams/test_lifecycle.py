@@ -12,7 +12,6 @@ import trio.testing
 from tests.helpers import PATIENCE, logged
 from trio_abandon import dump, to_thread
 from trio_abandon.to_thread._streams import _operation
-from trio_abandon.to_thread._streams._worker import SerialWorker
 
 from ..tools import no_threads
 from .tools import Steered, cancel_when_blocked, run_until_ctrl_c, until
@@ -222,21 +221,10 @@ async def test_close_on_abandon(kind):
 
 @every_kind
 @pytest.mark.parametrize("in_flight", [True, False])
-async def test_on_abandon_runs_once_and_ends_before_the_close(
-    kind, in_flight, monkeypatch
-):
+async def test_on_abandon_runs_once_and_ends_before_the_close(kind, in_flight):
     file, seen, may_end = Steered(), [], threading.Event()
-    began, abort = threading.Event(), SerialWorker.abort
-
-    def abort_once_the_hook_runs(worker, why):  # the rarer of the two orders
-        if in_flight:
-            assert began.wait(PATIENCE)
-        abort(worker, why)
-
-    monkeypatch.setattr(SerialWorker, "abort", abort_once_the_hook_runs)
 
     def hook():
-        began.set()
         file.give(ENDS[kind])
         may_end.wait(PATIENCE)
         seen.append((threading.current_thread(), list(file.closed_on)))

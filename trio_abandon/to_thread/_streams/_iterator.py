@@ -204,8 +204,9 @@ def wrap_iterator(
             another thread, when a ``receive`` is cancelled or the channel is closed,
             even between steps. It does not run once the iterator has run out or
             raised. It implies ``close_on_abandon``.
-        interrupt_sockets: Frees a step that is blocked on a socket, as in `run_sync`.
-            It implies ``close_on_abandon``.
+        interrupt_sockets: When a call is cancelled, hang up on the socket that the
+            step is blocked on, and raise `Interrupted` there, as `run_sync` does. The
+            close that follows counts as cleanup. It implies ``close_on_abandon``.
     """
     if not (isinstance(iterable, Iterable) or hasattr(type(iterable), "__getitem__")):
         raise TypeError(f"iterable must be a sync iterable, not {iterable!r}")

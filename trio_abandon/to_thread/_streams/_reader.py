@@ -196,8 +196,9 @@ def wrap_reader(
         on_abandon: Frees the worker, as a socket's ``shutdown`` or a process's ``kill``
             does. It runs once, on another thread, when a call is cancelled or the
             stream is closed during a read. It implies ``close_on_abandon``.
-        interrupt_sockets: Frees a worker that is blocked on a socket, as in `run_sync`.
-            It implies ``close_on_abandon``.
+        interrupt_sockets: When a call is cancelled, hang up on the socket that the
+            worker is blocked on, and raise `Interrupted` there, as `run_sync` does. The
+            close that follows counts as cleanup. It implies ``close_on_abandon``.
     """
     check_binary_file(file, "read", "use wrap_iterator() for its lines")
     check_count("chunk_size", chunk_size)

@@ -227,7 +227,7 @@ class SerialWorker:
 
     def _fail(self, error: BaseException) -> None:
         operation = self.operation
-        if not self._writes and operation is not None and operation.caused(error):
+        if operation is not None and operation.caused(error):
             log_interrupted(self.name, error)  # the stream is closed: no caller is left
         elif self.error is None:
             self.error = error
@@ -267,8 +267,10 @@ class SerialWorker:
                 # If another task is in `aclose`, the operation is now that task's: it
                 # may be waiting for a write, which our hooks would cut short.
                 if self.closed.get() is None:
-                    self._owe_hook()
-                    operation.leave(exc)
+                    if self.interrupts:
+                        self.abort(exc)
+                    else:
+                        operation.leave(exc)
                 raise
             finally:
                 self._waiter = None
@@ -369,6 +371,7 @@ class SerialWorker:
         return first
 
     def _close_and_leave(self, why: BaseException | str) -> None:
+        # In this order: once the worker is freed, it must find the close waiting.
         self._owe_hook()
         self._begin_close()
         self._leave(why)
@@ -404,7 +407,17 @@ class SerialWorker:
     def _close_file(self) -> None:
         if self._hook is not None and self._hook.owed:
             self._hook.finish(self.name)
-        if self._close is not None:
+        if self._close is None:
+            return
+        if self._hooks.interrupt_sockets:
+            # A close may say goodbye to its server, or release a lock there. Under
+            # `run_sync` it would be in a `finally`, whose I/O goes through for a while.
+            # Such cleanup is known by the exception that is being handled.
+            try:
+                raise GeneratorExit
+            except GeneratorExit:
+                self._run(self._close, ())
+        else:
             self._run(self._close, ())
 
 

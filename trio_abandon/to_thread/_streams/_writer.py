@@ -116,8 +116,9 @@ def wrap_writer(
         on_abandon: Frees the worker, as a socket's ``shutdown`` or a process's ``kill``
             does. It runs once, on another thread, when a call is cancelled. It implies
             ``close_on_abandon``.
-        interrupt_sockets: Frees a worker that is blocked on a socket, as in `run_sync`.
-            It implies ``close_on_abandon``.
+        interrupt_sockets: When a call is cancelled, hang up on the socket that the
+            worker is blocked on, and raise `Interrupted` there, as `run_sync` does. The
+            close that follows counts as cleanup. It implies ``close_on_abandon``.
     """
     check_binary_file(file, "write", "pass its .buffer, or use to_thread.print()")
     worker = SerialWorker(
