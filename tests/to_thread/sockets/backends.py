@@ -9,6 +9,11 @@ import socketserver
 import struct
 import threading
 
+import h2.config
+import h2.connection
+import h2.events
+import h2.exceptions
+
 
 @contextlib.contextmanager
 def running(handler, tls=None, **attributes):
@@ -136,3 +141,60 @@ class MySql(socketserver.StreamRequestHandler):
 
     def send(self, number, payload):
         self.wfile.write(len(payload).to_bytes(3, "little") + bytes([number]) + payload)
+
+
+class Http2(socketserver.BaseRequestHandler):
+    """Answers each whole request with ``server.answer(path)``, or never if it is None.
+
+    It adds each path to ``server.paths``, and each reset stream's to ``server.resets``.
+    """
+
+    def handle(self):
+        config = h2.config.H2Configuration(client_side=False, header_encoding="ascii")
+        self.h2, self.paths, self.unsent = h2.connection.H2Connection(config), {}, {}
+        self.h2.initiate_connection()
+        while data := self.receive():
+            for event in self.h2.receive_data(data):
+                # The same read may have held a reset of the event's stream.
+                with contextlib.suppress(h2.exceptions.StreamClosedError):
+                    self.on_event(event)
+            for stream in list(self.unsent):
+                self.send_body(stream)
+            self.request.sendall(self.h2.data_to_send())
+
+    def receive(self):
+        # httpcore's upload waits for the next frame, even if another thread has just
+        # read the one that opened its window. So there must always be a next one.
+        self.request.settimeout(0.05)
+        while True:
+            try:
+                return self.request.recv(65536)
+            except TimeoutError:
+                self.h2.ping(bytes(8))
+                self.request.sendall(self.h2.data_to_send())
+
+    def on_event(self, event):
+        stream = getattr(event, "stream_id", None)
+        if isinstance(event, h2.events.RequestReceived):
+            self.paths[stream] = dict(event.headers)[":path"]
+            self.server.paths.append(self.paths[stream])
+        elif isinstance(event, h2.events.DataReceived):
+            self.h2.acknowledge_received_data(event.flow_controlled_length, stream)
+        elif isinstance(event, h2.events.StreamReset):
+            self.server.resets.append(self.paths[stream])
+            self.unsent.pop(stream, None)
+        elif isinstance(event, h2.events.StreamEnded):
+            body = self.server.answer(self.paths[stream])
+            if body is not None:
+                self.h2.send_headers(stream, [(":status", "200")])
+                self.unsent[stream] = memoryview(body)
+
+    def send_body(self, stream):
+        body = self.unsent.pop(stream)
+        while size := min(len(body), self.h2.local_flow_control_window(stream), 16384):
+            self.h2.send_data(stream, bytes(body[:size]))
+            body = body[size:]
+        if body:
+            self.unsent[stream] = body
+        else:
+            self.h2.end_stream(stream)

@@ -7,7 +7,9 @@ import contextlib
 import io
 import socket
 import ssl
+import threading
 import urllib.parse
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -18,9 +20,9 @@ from trio_abandon import to_thread
 from trio_abandon.to_thread._sockets._linux import CAN_LOOK
 
 from ...helpers import PATIENCE
-from ..tools import counts, settle, until
-from .backends import Echo, Json, MySql, model_server, relay, running
-from .tools import HAS_GIL, cancel_in_vain, watched
+from ..tools import counts, settle, until, wait_for
+from .backends import Echo, Http2, Json, MySql, model_server, relay, running
+from .tools import HAS_GIL, answer, blocked, cancel_in_vain, read_request, watched
 
 
 def raw_socket(port, ca):
@@ -137,11 +139,12 @@ IN_C = [with_psycopg, with_psycopg2]
 
 @pytest.mark.parametrize("proc", ["with /proc", "without"])
 @pytest.mark.parametrize(("client", "backend"), CLIENTS)
-def test_a_pooled_connection_is_freed(client, backend, proc, tls, request):
+def test_a_pooled_connection_is_freed(client, backend, proc, request):
     if proc == "without":
         request.getfixturevalue("no_proc")
     with contextlib.ExitStack() as stack:
         if backend == "tls":
+            tls = request.getfixturevalue("tls")
             port = stack.enter_context(running(Json, tls[0])).port
         elif isinstance(backend, str):
             port = urllib.parse.urlsplit(request.getfixturevalue(backend)).port
@@ -206,3 +209,102 @@ def test_an_s3_transfer_without_threads():
             assert future.cancel()
             assert server.hung_up.wait(PATIENCE)
             settle()
+
+
+@pytest.mark.parametrize("library", ["httpx", pytest.param("httpx2", marks=slow)])
+def test_an_abandoned_http2_request_is_reset_and_its_connection_kept(library):
+    """A stream that stayed open would use up the connection's window in the end."""
+    answers = {"/never": None, "/now": b"ok"}
+    with running(Http2, paths=[], resets=[], answer=answers.get) as server:
+        options = {"base_url": f"http://127.0.0.1:{server.port}", "verify": False}
+        make = __import__(library).Client
+        with make(http1=False, http2=True, timeout=None, **options) as client:
+            connection = client.get("/now").extensions["network_stream"]
+            future = watched(client.get, "/never")
+            wait_for(lambda: "/never" in server.paths)
+            assert future.cancel()
+            settle()
+            assert client.get("/now").extensions["network_stream"] is connection
+    message = "httpcore's private parts have changed: see `reset_http2_stream`"
+    assert server.resets == ["/never"], message
+
+
+@slow
+def test_libcurl_is_left_alone_since_it_would_send_again(server):
+    pycurl = pytest.importorskip("pycurl")
+    with contextlib.closing(pycurl.Curl()) as curl:
+        curl.setopt(curl.URL, server.url())
+        future = blocked(curl.perform_rb)
+        read_request(peer := server.accept())
+        cancel_in_vain(future)
+        answer(peer)
+        settle()
+
+
+@slow
+@servers
+@pytest.mark.parametrize("stuck_in", ["redis", "another client", "a sleep"])
+def test_a_redis_lock_is_released(stuck_in, redis_server, server):
+    import redis
+
+    (ours, _), has_lock = server.pair(), threading.Event()
+    waits = {
+        "redis": lambda: client.blpop("nothing"),
+        "another client": lambda: ours.recv(1),
+        "a sleep": lambda: to_thread.sleep(PATIENCE),
+    }
+
+    def work():
+        with client.lock("job"):
+            has_lock.set()
+            waits[stuck_in]()
+
+    with redis.Redis.from_url(redis_server, socket_timeout=None) as client:
+        client.script_flush()  # so that the release takes three round trips
+        future = watched(work)
+        assert has_lock.wait(PATIENCE)
+        assert future.cancel()
+        settle()
+        assert not client.exists("job")
+
+
+def test_a_retry_loop_ends(server):
+    import tenacity
+
+    tries = []
+    future = watched(tenacity.retry(lambda: tries.append(1) or server.receive()))
+    assert server.accept().recv(1) == b"?"
+    assert future.cancel()
+    settle()
+    assert tries == [1]
+
+
+@pytest.mark.parametrize("kind", ["reader", "iterator"])
+async def test_a_stream_wrappers_option_means_the_same(kind, server, no_proc):
+    (ours, _), (other, peer), seen = server.pair(), server.pair(), []
+
+    def read(size=1):
+        seen.append(threading.current_thread())
+        try:
+            return ours.recv(size)
+        except to_thread.Interrupted as exc:
+            seen.extend([exc.reason, other.recv(1)])
+            raise
+
+    if kind == "reader":
+        stream = to_thread.wrap_reader(
+            SimpleNamespace(read=read), interrupt_sockets=True
+        )
+    else:
+        stream = to_thread.wrap_iterator(iter(read, b""), interrupt_sockets=True)
+    peer.send(b"x")
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(stream.__anext__)
+        await until(lambda: seen)
+        nursery.cancel_scope.cancel("bored")
+    settle()
+    assert seen[1:] == ["bored", b"x"]
+    seen[0].join(trio._core._thread_cache.IDLE_TIMEOUT / 2)
+    assert not seen[0].is_alive()
+    with pytest.raises(trio.ClosedResourceError):
+        await anext(stream)

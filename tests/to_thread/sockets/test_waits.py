@@ -1,6 +1,7 @@
 """What becomes of each kind of socket call, with no help from /proc."""
 
 import contextlib
+import ctypes
 import socket
 import struct
 import sys
@@ -33,6 +34,7 @@ from .tools import (
 pytestmark = pytest.mark.usefixtures("no_proc", "impatient")
 
 FLOOD = 1 << 24
+IS_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 
 
 def flood(send):
@@ -114,6 +116,7 @@ def test_a_connect_is_interrupted_and_its_socket_closed(name, timeout, server):
     assert sock.fileno() == -1
 
 
+@pytest.mark.skipif(IS_WINE, reason="Wine shows a reset as a clean end")
 def test_a_peer_does_not_take_a_cut_upload_for_a_whole_one(server):
     ours, peer = server.pair()
 

@@ -100,7 +100,7 @@ class NativeThread:
                         self._looked_at = None
                     elif _reset_if_asleep(fd, status, read_clock, cpu_time):
                         return os.fstat(fd).st_ino
-        except OSError:
+        except (OSError, struct.error):
             self._looked_at = None  # the process may just be out of descriptors
         return None
 

@@ -52,8 +52,8 @@ class _Wait:
 
     kind: Kind
     sock: socket.socket
-    #: Whether it may block, on a connection that is the worker's to lose.
-    may_hang_up: bool
+    #: Whether it is on a listener, a datagram socket or an HTTP/2 connection.
+    is_shared: bool
     #: The exception that the worker was handling when it began.
     handling: BaseException | None
     is_interrupted: bool = False
@@ -118,40 +118,45 @@ class SocketWatch:
         if self.has_interrupted and self._has_lost(sock):
             # Or it would get an end of file, or an error that it may retry.
             raise self._interrupted()
+        if not may_block:
+            # A pool's check of a connection, or an event loop. Nothing waits here.
+            return call()
         is_stream = _socket_type(sock) == socket.SOCK_STREAM
-        is_http2 = is_stream and may_block and _connections.is_http2(sock)
+        is_http2 = is_stream and _connections.is_http2(sock)
         is_shared = kind is Kind.ACCEPT or is_http2 or not is_stream
-        wait = _Wait(kind, sock, may_block and not is_shared, sys.exception())
+        wait = _Wait(kind, sock, is_shared, sys.exception())
         try:
             with self._lock:
                 # We race with `interrupt`. It finds this wait, or we find that it came.
                 self._wait = wait
-                if wait.may_hang_up and kind is not Kind.SEND and self._must_stop(wait):
+                if not is_shared and kind is not Kind.SEND and self._must_stop(wait):
                     self._hang_up(wait)
-            if not wait.is_interrupted:
-                if not (may_block and is_shared) or kind is Kind.CONNECT:
-                    result = call()
-                elif is_http2 and kind is Kind.SEND:
-                    # The data may be other requests' frames, and without it the two
-                    # ends' header tables no longer match. So this is never interrupted.
-                    result = call()
-                else:
-                    result = self._run_when_ready(wait, call)
+                    raise InterruptedError  # replaced below, like a woken call's error
+            if not is_shared or kind is Kind.CONNECT:
+                result = call()
+            elif is_http2 and kind is Kind.SEND:
+                # The data may be other requests' frames, and without it the two ends'
+                # header tables no longer match. So this is never interrupted.
+                result = call()
+            else:
+                result = self._run_when_ready(wait, call)
         except Exception:
+            if is_http2 and wait.is_interrupted:
+                _connections.reset_http2_stream()
             if not self._leave(wait):
                 raise
         finally:
             self._leave(wait)
         if not wait.is_interrupted:
             return result
-        if is_http2:
-            _connections.reset_http2_stream()
-        elif kind is Kind.CONNECT:
+        # Even if its whole reply came: the worker would pool the dead connection.
+        if kind is Kind.CONNECT:
             # It is useless now, and `socket` and `ssl` close it only for an `OSError`.
             sock.close()
         raise self._interrupted()
 
     def _leave(self, wait: _Wait) -> bool:
+        """End `wait`, and tell whether it was interrupted, which is then settled."""
         with self._lock:
             self._wait = wait.handling = None
         return wait.is_interrupted
@@ -163,10 +168,7 @@ class SocketWatch:
             return call()  # which ends by itself
         timeout = sock.gettimeout()
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        # Of the workers that are woken by one connection or datagram, only one may go
-        # on. The others would block in the real call, where nothing can free them.
-        reset_in_child(_turns.clear)
-        turn = _turns.setdefault(sock, threading.RLock())
+        reset_in_child(_readers.clear)
         while True:
             if to_send and _connections.is_ready(sock, to_send=True):
                 return call()
@@ -175,12 +177,17 @@ class SocketWatch:
                 raise InterruptedError
             step = max(0, min(PAUSE, deadline - time.monotonic()))
             is_ready = _connections.is_ready(sock, to_send=to_send, timeout=step)
-            if is_ready and not to_send and turn.acquire(timeout=step):
-                try:
-                    if _connections.is_ready(sock, to_send=False):
-                        return call()
-                finally:
-                    turn.release()
+            if is_ready and not to_send:
+                # Of the workers that one client or datagram wakes, only one may go on.
+                # The others would block in the real call, where nothing can free them.
+                if _readers.setdefault(id(sock), wait) is wait:
+                    try:
+                        if _connections.is_ready(sock, to_send=False):
+                            return call()
+                    finally:
+                        _readers.pop(id(sock), None)
+                else:
+                    time.sleep(step / 10)
             if step == 0:
                 raise TimeoutError("timed out")
 
@@ -229,7 +236,7 @@ class SocketWatch:
             wait = self._wait
             if wait is None:
                 self._look_for_wait_in_c()
-            elif wait.may_hang_up and self._must_stop(wait):
+            elif not wait.is_shared and self._must_stop(wait):
                 # Even if we did before: a connect that had not begun then is not ended.
                 is_send = wait.kind is Kind.SEND
                 if not (is_send and _connections.is_ready(wait.sock, to_send=True)):
@@ -301,8 +308,8 @@ def _follows_stop_request(error: BaseException) -> bool:
 #: `socket.socket.type`, without the cost of making an enum.
 _socket_type: Callable[[socket.socket], int] = vars(socket.SocketType)["type"].__get__
 
-_turns: weakref.WeakKeyDictionary[socket.socket, threading.RLock]
-_turns = weakref.WeakKeyDictionary()
+#: The wait whose turn it is to read each shared socket, by the socket's id.
+_readers: dict[int, _Wait] = {}
 
 
 def _retire_this_thread() -> None:

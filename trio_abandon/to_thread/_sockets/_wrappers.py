@@ -95,19 +95,25 @@ def _wrap(method: Any, kind: Kind, flags_at: int | None) -> Callable[..., Any]:
         inner = functools.partial(_call_as_attribute, method)
 
     @functools.wraps(method)
-    def wrapper(sock: socket.socket, /, *args: Any, **kwargs: Any) -> Any:
-        run = current.run
-        if run is None:
-            return inner(sock, *args, **kwargs)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        # Every thread of the process pays for these lines, so they do no more.
+        if current.run is None:
+            return inner(*args, **kwargs)
+        return in_worker(*args, **kwargs)
+
+    def in_worker(sock: socket.socket, /, *args: Any, **kwargs: Any) -> Any:
         flags = kwargs.get("flags")
         if flags_at is not None and flags_at < len(args):
             flags = args[flags_at]
         may_block = sock.gettimeout() != 0
         if isinstance(flags, int) and flags & _MSG_DONTWAIT:
             may_block = False
+        run = current.run
+        assert run is not None
         current.run = None  # ``sendfile`` calls ``send``, and that is all one wait
         try:
-            return run(kind, sock, may_block, lambda: inner(sock, *args, **kwargs))
+            call = functools.partial(inner, sock, *args, **kwargs)
+            return run(kind, sock, may_block, call)
         finally:
             current.run = run
 
