@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from trio_abandon import CancelToken, Hedger, Rejected, ScopeFailed, TokenCancelled
-from trio_abandon._resilience._estimate import DelayEstimate
+from trio_abandon._resilience._hedger_state import DelayEstimate
 
 from ..benchmarks.bench_hedging import percentile, tail
 from ..helpers import fail, logged, succeed

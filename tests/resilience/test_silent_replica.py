@@ -57,7 +57,8 @@ async def test_it_spends_its_budget_while_one_of_three_replicas_is_silent(
             nursery.start_soon(give_up, hedger, [replica(), replica()])
             await trio.sleep(arrival_gap)
             delays.append(hedger.statistics().delay)
-    assert hedger.statistics().hedges >= 0.95 * 600 * 0.25
+    # A hedge that meets the silent replica too spends 5 s of the budget's time.
+    assert hedger.statistics().hedges >= 0.85 * 600 * 0.25
     assert max(delays) < 0.2
 
 

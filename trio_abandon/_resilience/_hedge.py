@@ -28,7 +28,11 @@ async def hedge(
 ) -> T:
     """Start the functions one at a time, and return the first success.
 
-    The next starts `delay` seconds after the last, or at once when one fails. A
+    ::
+
+        row = await hedge(ask_east, ask_west, delay=0.5)
+
+    The next starts ``delay`` seconds after the last, or at once when one fails. A
     function is not called before its turn, and none is once the call has been
     cancelled. One that raises when it is called is a failed attempt. The losers are
     cancelled and waited for. The options and errors are those of `race`.

@@ -16,11 +16,18 @@ from .._cancel._token import CancelToken
 from .._scope._accept import Accept
 from .._scope._tolerance import Tolerate
 from .._scope.shortcuts._race import race_rules
-from .._util._checks import call_hook, check_finite, check_hook, check_number
+from .._util._checks import (
+    call_hook,
+    check_finite,
+    check_hook,
+    check_number,
+    check_type,
+)
 from .._util._log import log_error
-from ._hedger_state import HedgerState
+from ._hedger_state import CallRecord, HedgerState
 from ._hedger_state import HedgerStatistics as HedgerStatistics
 from ._pacer import Pacer
+from ._rate_limiter import RateLimiter
 from ._stream import OpenFn, StreamBlock
 
 T = TypeVar("T")
@@ -30,7 +37,16 @@ T = TypeVar("T")
 class Hedger:
     """Hedges the calls to one dependency, within a budget.
 
-    Extra attempts, failovers included, never exceed ``budget * calls + burst``.
+    Keep one for each dependency, and give `run` one function for each attempt::
+
+        hedger = Hedger()
+        row = await hedger.run(query, query)
+
+    Extra attempts, failovers included, never exceed ``budget * calls + burst``. Over
+    time, hedges also run for no more than about ``budget`` of the time that the calls
+    take, and while they seldom win, a tenth as many are sent. To choose between
+    several servers, give the hedger to `Replicas`.
+
     A hedger may serve several Trio runs, one after another or on several threads.
 
     Args:
@@ -38,9 +54,11 @@ class Hedger:
         burst: The extra attempts that it starts with, and can save up.
         delay: Seconds between attempts. With ``None`` it is learned: the time that
             ``0.8 * budget`` of recent first attempts outlasted. Until 20 calls have
-            been timed, it is `max_delay`.
+            been timed, it is ``max_delay``.
         min_delay: The least that a learned delay may be.
         max_delay: The most that a learned delay may be.
+        limiter: Each extra attempt takes one token from it without waiting, or is not
+            made. Take the first attempt's token yourself, before the call.
         on_hedge: Called as ``on_hedge(index, error)`` for each extra attempt, with its
             position in ``async_fns`` and the failure that it replaces, or ``None`` if
             the delay passed. It is sync, and its errors are logged.
@@ -54,6 +72,7 @@ class Hedger:
         delay: float | None = None,
         min_delay: float = 0,
         max_delay: float = math.inf,
+        limiter: RateLimiter | None = None,
         on_hedge: Callable[[int, Exception | None], object] | None = None,
     ) -> None:
         check_finite("budget", budget)
@@ -71,9 +90,11 @@ class Hedger:
                     f"delay must be between min_delay and max_delay, not {delay!r}"
                 )
             min_delay = max_delay = delay
+        if limiter is not None:
+            check_type("limiter", limiter, RateLimiter)
         if on_hedge is not None:
             check_hook("on_hedge", on_hedge)
-        self._state = HedgerState(budget, burst, min_delay, max_delay)
+        self._state = HedgerState(budget, burst, min_delay, max_delay, limiter)
         self._on_hedge = on_hedge
 
     def __repr__(self) -> str:
@@ -90,7 +111,7 @@ class Hedger:
 
     @enable_ki_protection
     def pause(self, seconds: float) -> None:
-        """Start no extra attempt, not even a failover, for `seconds`.
+        """Start no extra attempt, not even a failover, for ``seconds``.
 
         First attempts go on, and so do those that are running. A shorter pause never
         cuts a longer one short. Any thread may call this.
@@ -158,8 +179,9 @@ class Hedger:
 class HedgedCall(Pacer):
     """Paces one call within its hedger's budget, and tells the hedger how it went."""
 
-    _began = _denied = _hedged = False
-    _timed_since: float | None = None
+    _began: float | None = None  # when the first attempt started
+    _is_sample = False
+    _next_is_duplicate = False
 
     def __init__(
         self, hedger: Hedger, accept: Accept | None, tolerate: Tolerate
@@ -167,26 +189,38 @@ class HedgedCall(Pacer):
         super().__init__(hedger._state.delay(), accept, tolerate)
         self.state = hedger._state
         self._on_hedge = hedger._on_hedge
+        self._record = CallRecord(self.delay)
+        self._duplicates: dict[int, float] = {}  # when each that is running started
 
     def is_timed(self) -> bool:
         """Whether the delay may be learned from this call's first attempt."""
         return True
 
+    def age(self) -> float:
+        """The seconds since the first attempt started."""
+        assert self._began is not None
+        return trio.current_time() - self._began
+
     def claim_extra(self, *, free: bool = False) -> bool:
-        claimed = self.state.claim_extra(self._denied, free)
-        self._denied |= not claimed
-        return claimed
+        duplicate = self.any_running()
+        self._next_is_duplicate = duplicate and not free
+        self._record.seconds = self.age()
+        return self.state.claim_extra(self._record, duplicate=duplicate, free=free)
 
     def paused_for(self) -> float:
         return self.state.paused_for()
 
     def started(self, index: int, cause: Exception | None) -> None:
         if index == 0:
-            self._began = True
-            if self.state.begin_call() and self.is_timed():
-                self._timed_since = trio.current_time()
+            self._began = trio.current_time()
+            # Only the first attempt is timed: it is the only one that every call makes.
+            self._is_sample = self.state.begin_call() and self.is_timed()
             return
-        self._hedged |= cause is None
+        if cause is None:
+            self._record.hedged = True
+        if self._next_is_duplicate:
+            self._record.duplicates += 1
+            self._duplicates[index] = self.age()
         self.state.count_extra(is_failover=cause is not None)
         if self._on_hedge is not None:
             try:
@@ -195,14 +229,26 @@ class HedgedCall(Pacer):
                 log_error(logging.ERROR, error, "on_hedge failed")
 
     def ended(self, index: int, error: Exception | None) -> None:
-        # Only the first attempt is timed, as it is the only one that every call makes.
+        record = self._record
         if error is None:
-            since = self._timed_since
-            ran = None if since is None else trio.current_time() - since
-            self.state.count_success(index, ran)
+            record.succeeded = True
+            record.duplicate_won = index in self._duplicates
+            self._stop_clocks()
+            self.state.count_success(index, record.seconds if self._is_sample else None)
         elif index == 0:
-            self._timed_since = None  # a failure does not show how long answers take
+            self._is_sample = False  # a failure does not show how long answers take
+        elif index in self._duplicates:
+            record.duplicate_seconds += self.age() - self._duplicates.pop(index)
+
+    def _stop_clocks(self) -> None:
+        record = self._record
+        record.seconds = self.age()
+        while self._duplicates:
+            _, since = self._duplicates.popitem()
+            record.duplicate_seconds += record.seconds - since
 
     def close(self) -> None:
-        if self._began:
-            self.state.end_call(self.delay, self._hedged, self.won)
+        if self._began is not None:
+            if not self.won:
+                self._stop_clocks()
+            self.state.end_call(self._record)

@@ -49,6 +49,9 @@ class Pacer(AnySuccessful):
         self._start_no_more = False
         self._wakeup = Waiters()
 
+    def any_running(self) -> bool:
+        return len(self._ended) < len(self._indexes)
+
     def claim_extra(self) -> bool:
         """Take the right to start one extra attempt now, if there is one."""
         return True
@@ -108,7 +111,8 @@ class Pacer(AnySuccessful):
             # The scope reports this failure only after `discard`, which may take
             # seconds. The next attempt must not wait for that, nor start in that time
             # if the error is going to fail the call.
-            self._start_no_more |= not self._tolerates(error)
+            if not self._tolerates(error):
+                self._start_no_more = True
             self._end(index, error)
             raise
         return True
@@ -161,7 +165,7 @@ class Pacer(AnySuccessful):
                 return False
             if self.claim_extra():
                 return True
-            if len(self._ended) == len(self._indexes):
+            if not self.any_running():
                 return False
             failures_refused = len(self._to_replace)
             deadline = self._when_to_ask_again(since)

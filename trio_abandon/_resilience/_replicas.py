@@ -42,6 +42,11 @@ _STRIKES = 3
 _LEAST_SECONDS_OUT = 0.1
 _MOST_SECONDS_OUT = 30.0
 
+# A hedge to a target that is about as busy as the first waits this many delays. If the
+# call is late because of queues, it would join another and make them all longer. But
+# they may all be busy with no queue, and then a stalled call still needs its hedge.
+_DELAYS_IF_AS_BUSY = 4
+
 # A caller who slept for exactly a pause must find it over, however the floats round.
 _ROUNDING = 1e-8
 
@@ -136,7 +141,7 @@ class Replicas(Generic[TargetT]):
         return self._roster.statistics()
 
     def pause(self, target: TargetT, seconds: float) -> None:
-        """Make `target` sit out for `seconds`, as its ``Retry-After`` asks.
+        """Make ``target`` sit out for ``seconds``, as its ``Retry-After`` asks.
 
         Its running attempts go on. It gets no extra attempt, and a first attempt only
         if all targets sit out. A shorter pause never cuts a longer one short.
@@ -161,9 +166,9 @@ class Replicas(Generic[TargetT]):
     ) -> T:
         """Call ``async_fn(target)`` for each attempt, and return the first success.
 
-        The options and errors are those of `Hedger.run`. An error in `tolerate`, or a
-        value that `accept` refuses, counts against the target. Any other error is
-        taken for the caller's own, and fails the call.
+        The options and errors are those of `Hedger.run`. An error in ``tolerate``, or
+        a value that ``accept`` refuses, counts against the target. Any other error
+        is taken for the caller's own, and fails the call.
 
         If this is cancelled, its attempts are cancelled and waited for.
         """
@@ -246,6 +251,9 @@ class _ReplicaCall(HedgedCall):
         super().__init__(hedger, accept, tolerate)
         self._roster = roster
         self._may_hedge = hedge
+        self._delay_if_as_busy = min(
+            _DELAYS_IF_AS_BUSY * self.delay, self.state.max_delay
+        )
         self._leases: list[_Lease] = []  # by the attempt's index
         self._undecided: dict[int, _Lease] = {}
         self._winner: _Lease | None = None
@@ -261,6 +269,7 @@ class _ReplicaCall(HedgedCall):
                 # Leave another target half of the time that the caller has.
                 left = trio.current_effective_deadline() - trio.current_time()
                 self.delay = max(left / 2, self.state.min_delay)
+                self._delay_if_as_busy = self.delay
         return partial(async_fn, self._leases[index].target)
 
     def _add(self, lease: _Lease) -> None:
@@ -285,12 +294,21 @@ class _ReplicaCall(HedgedCall):
             replica = roster.find_other(tried, last_resort=stranded)
             if replica is None:
                 return False
+            if not stranded and self._is_too_soon_for(replica):
+                return False
             # Free attempts cannot snowball. If the targets that they go to fail as
             # well, those soon sit out, and attempts on them need the budget.
             if not super().claim_extra(free=stranded and not roster.sits_out(replica)):
                 return False
             self._add(roster.lease(replica))
             return True
+
+    def _is_too_soon_for(self, replica: _Replica) -> bool:
+        if self._roster.in_order or self._delay_if_as_busy == self.delay:
+            return False
+        busiest = max(lease.replica.running for lease in self._undecided.values())
+        is_as_busy = 2 * replica.running >= busiest
+        return is_as_busy and self.age() < self._delay_if_as_busy
 
     def ended(self, index: int, error: Exception | None) -> None:
         super().ended(index, error)
