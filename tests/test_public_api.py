@@ -47,6 +47,7 @@ CONSTRUCTED = {
     "CancelToken",
     "Hedger",
     "RateLimiter",
+    "Replicas",
     "ScopedValue",
     "asgi.CancelMiddleware",
     "httpx.HedgedTransport",

@@ -11,7 +11,7 @@ from ._dump._walk import dump
 from ._resilience._hedge import hedge
 from ._resilience._hedger import Hedger, HedgerStatistics
 from ._resilience._rate_limiter import RateLimited, RateLimiter, RateLimiterStatistics
-from ._resilience._replicas import Replicas
+from ._resilience._replicas import Replicas, ReplicaStatistics
 from ._scope._errors import NoResult, Rejected, ScopeFailed
 from ._scope._joiners import Joiner
 from ._scope._open_scope import open_scope
@@ -38,6 +38,7 @@ __all__ = [
     "RateLimiterStatistics",
     "Registration",
     "Rejected",
+    "ReplicaStatistics",
     "Replicas",
     "Scope",
     "ScopeFailed",
