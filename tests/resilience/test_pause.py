@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from trio_abandon import Hedger
-from trio_abandon._resilience._pacer import NoMoreAttempts
+from trio_abandon._resilience._hedge import NoMoreAttempts
 
 from .attempts import Script, run_virtual
 

@@ -24,7 +24,7 @@ from typing import Any
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from .._resilience._pacer import NoMoreAttempts
+from .._resilience._hedge import NoMoreAttempts
 from .._scope._discard import DISCARD_TIMEOUT, discard_value
 from .._util._ctrl_c import await_interruptibly
 from .._util._errors import raise_as_is

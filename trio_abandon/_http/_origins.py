@@ -12,7 +12,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .._resilience._pacer import NoMoreAttempts
+from .._resilience._hedge import NoMoreAttempts
 from .._resilience._replicas import Replicas
 from .._util._errors import safe_repr
 from ._exchange import Exchange, Unavailable, as_stream

@@ -24,9 +24,9 @@ from .._util._checks import (
     check_type,
 )
 from .._util._log import log_error
+from ._hedge import Pacer
 from ._hedger_state import CallRecord, HedgerState
 from ._hedger_state import HedgerStatistics as HedgerStatistics
-from ._pacer import Pacer
 from ._rate_limiter import RateLimiter
 from ._stream import OpenFn, StreamBlock
 

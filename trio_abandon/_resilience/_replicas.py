@@ -25,9 +25,9 @@ from .._scope.shortcuts._race import race_rules
 from .._util._checks import check_callable, check_count, check_number, check_type
 from .._util._clock import Moment
 from .._util._errors import safe_repr
+from ._hedge import NoMoreAttempts
 from ._hedger import HedgedCall, Hedger
 from ._hedger_state import lock
-from ._pacer import NoMoreAttempts
 from ._stream import Source, StreamBlock
 
 T = TypeVar("T")
