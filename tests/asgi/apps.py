@@ -4,11 +4,14 @@ import hashlib
 import math
 from contextlib import asynccontextmanager
 
+import pytest
 import trio
 
 from trio_abandon import TokenCancelled, asgi, cancel_reason, to_thread
 
 from ..helpers import PATIENCE
+
+CACHEABLE = {"cache-control": "max-age=600"}
 
 
 class Probe:
@@ -58,6 +61,14 @@ class Probe:
         yield b"part"
         await self.work()
 
+    async def push(self):
+        self.token = asgi.current_token()
+        self.started.set()
+        try:
+            await self.token.wait_cancelled()
+        finally:
+            self.tell(token=self.token.reason)
+
     async def afterwards(self):
         self.started.set()
         await trio.to_thread.run_sync(self.release.wait, PATIENCE)
@@ -86,7 +97,7 @@ def starlette_like(app, probe):
         probe.sync_work()
 
     async def stream(request: Request):
-        return StreamingResponse(probe.chunks())
+        return StreamingResponse(probe.chunks(), headers=CACHEABLE)
 
     async def upload(request: Request):
         probe.started.set()
@@ -104,10 +115,15 @@ def starlette_like(app, probe):
         await websocket.send_text(await websocket.receive_text())
         await websocket.receive()
 
+    async def push(websocket: WebSocket):
+        await websocket.accept()
+        await probe.push()
+
     add = getattr(app, "add_api_route", app.add_route)
     for endpoint in work, sync, stream, upload, background:
         add(f"/{endpoint.__name__}", endpoint, methods=["GET", "POST"])
     app.router.add_websocket_route("/echo", echo)
+    app.router.add_websocket_route("/push", push)
     return app
 
 
@@ -148,7 +164,7 @@ def quart(probe):
         probe.sync_work()
 
     async def stream():
-        return probe.chunks()
+        return probe.chunks(), CACHEABLE
 
     async def upload():
         probe.started.set()
@@ -174,6 +190,11 @@ def quart(probe):
         await websocket.send(await websocket.receive())
         await trio.sleep_forever()  # Quart cancels this when the client leaves
 
+    @app.websocket("/push")
+    async def push():
+        await websocket.accept()
+        await probe.push()
+
     @app.before_serving
     async def start():
         probe.lifespan = "started"
@@ -183,3 +204,7 @@ def quart(probe):
         probe.lifespan = "stopped"
 
     return app
+
+
+# Importing FastAPI takes a second.
+FRAMEWORKS = [starlette, pytest.param(fastapi, marks=pytest.mark.slow), quart]

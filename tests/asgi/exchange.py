@@ -24,7 +24,7 @@ def upload(data=b"", more=False):
 
 class Exchange:
     def __init__(self, *messages, **scope):
-        self.scope = {"type": "http", "method": "POST", "headers": [], **scope}
+        self.scope = {"type": "http", "method": "GET", "headers": [], **scope}
         self._put, self._get = trio.open_memory_channel(math.inf)
         self.sent, self.times = [], []
         self.reason = self.cancelled_at = None

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 import h2.connection
+import h2.events
 import httpx
 import pytest
 import trio
@@ -13,7 +14,7 @@ from hypercorn.trio import serve
 
 from ..helpers import PATIENCE
 
-CHANGED = "Hypercorn's internals have changed: see _asgi/_hypercorn.py"
+CHANGED = "Hypercorn's internals have changed: see _asgi/_server.py"
 
 ON_HYPERCORN = [
     pytest.mark.usefixtures("no_server_errors"),
@@ -46,7 +47,7 @@ async def serving(app, **settings):
     stop = trio.Event()
     with trio.fail_after(2 * PATIENCE):
         async with trio.open_nursery() as nursery:
-            [url] = await nursery.start(
+            [url, *_] = await nursery.start(
                 partial(serve, app, config, shutdown_trigger=stop.wait)
             )
             yield int(url.rpartition(":")[2])
@@ -70,7 +71,7 @@ class Http2:
         self.h2 = h2.connection.H2Connection()
         self.h2.initiate_connection()
 
-    def request(self, path, *, method="POST", end=True):
+    def request(self, path, *, method="GET", end=True):
         number = self.h2.get_next_available_stream_id()
         headers = [(":method", method), (":scheme", "http"), (":authority", "x")]
         self.h2.send_headers(number, [*headers, (":path", path)], end_stream=end)
@@ -91,3 +92,15 @@ class Http2:
 
 def connect(port):
     return trio.open_tcp_stream("127.0.0.1", port)
+
+
+async def get_status(stream, version, path):
+    """Make one request on a new connection. This costs far less than httpx."""
+    if version == "2":
+        peer = Http2(stream)
+        peer.request(path)
+        events = await peer.until(h2.events.StreamEnded)
+        return int(dict(events[h2.events.ResponseReceived].headers)[b":status"])
+    request = f"GET {path} HTTP/1.1\r\nhost: x\r\nconnection: close\r\n\r\n"
+    await stream.send_all(request.encode())
+    return int(b"".join([data async for data in stream])[9:12])

@@ -117,7 +117,8 @@ async def test_http2_stream_that_the_app_leaves_unfinished_is_reset(how):
     async def app(scope, receive, send):
         if how == "is cancelled further in" and scope["path"] != "/ok":
             mounted = CancelMiddleware(App())
-            await mounted({**scope, "path": "/begin/cancel"}, receive, send)
+            cut = {**scope, "path": "/begin/settle/cancel"}
+            await mounted(cut, receive, send)
         else:
             await App()(scope, receive, send)
         if how == "raises":
@@ -142,35 +143,24 @@ async def test_http2_upload_that_goes_on_after_our_answer(outermost):
     app = wrap(App(), outermost=outermost)
     async with serving(app) as port, await connect(port) as stream:
         peer = Http2(stream)
-        number = peer.request("/cancel", end=False)
-        last = h2.events.StreamEnded if outermost else h2.events.DataReceived
-        events = await peer.until(last)
+        number = peer.request("/cancel", method="POST", end=False)
+        events = await peer.until(h2.events.StreamEnded)
         assert events[h2.events.DataReceived].data == b"Service Unavailable\n"
         await wait_all_tasks_blocked()
         peer.h2.send_data(number, b"late", end_stream=True)
-        if not outermost:
-            await peer.until(h2.events.StreamEnded)
         peer.request("/ok")
         await peer.until(h2.events.StreamEnded)
 
 
-async def test_break_off_does_not_wait_for_the_app(version):
+@pytest.mark.parametrize("outermost", [True, False])
+async def test_break_off_does_not_wait_for_the_app(version, outermost):
     app = App()
-    async with serving(wrap(app)) as port, client(port, version) as http:
+    wrapped = wrap(app, outermost=outermost)
+    async with serving(wrapped) as port, client(port, version) as http:
         with trio.move_on_after(20) as waited, pytest.raises(httpx.RemoteProtocolError):
             await http.get("/begin/cancel/linger")
         app.go.set()
     assert not waited.cancelled_caught, CHANGED
-
-
-async def test_break_off_behind_another_middleware(version):
-    app = wrap(App(), outermost=False)
-    async with (
-        serving(app, keep_alive_timeout=0.5 if version == "2" else 300) as port,
-        client(port, version) as http,
-    ):
-        with pytest.raises(httpx.TransportError):
-            await http.get("/begin/cancel")
 
 
 async def test_deadline_frees_a_handler_whose_client_does_not_read(clock):
@@ -204,7 +194,7 @@ async def test_large_upload_that_nobody_reads(version, path, status):
 
 async def test_expect_100_continue_and_then_a_disconnect():
     app = App()
-    async with serving(wrap(app)) as port:
+    async with serving(wrap(app, methods=["POST"])) as port:
         async with await connect(port) as stream:
             await stream.send_all(
                 b"POST /wait HTTP/1.1\r\nhost: x\r\ncontent-length: 4\r\n"
@@ -285,10 +275,11 @@ async def test_headers_that_hypercorn_refuses_and_then_a_cancel():
         assert (await http.get("/")).status_code == 500
 
 
-async def test_http2_client_that_leaves_during_the_last_send():
+@pytest.mark.parametrize("how", ["closes", "resets"])
+async def test_http2_client_that_leaves_during_the_last_send(how):
     ended = trio.Event()
 
-    async def app(scope, receive, send):  # it never waits, so nothing watches it
+    async def app(scope, receive, send):
         await send(start())
         await send(body(bytes(2**20)))  # more than the client's window
         ended.set()
@@ -299,6 +290,49 @@ async def test_http2_client_that_leaves_during_the_last_send():
             peer.request("/", method="GET")
             await peer.until(h2.events.DataReceived)
             await wait_all_tasks_blocked()
-        with trio.move_on_after(PATIENCE):
-            await ended.wait()
+            if how == "resets":
+                peer.h2.reset_stream(1)
+                await peer.flush()
+            else:
+                await stream.aclose()
+            with trio.move_on_after(PATIENCE):
+                await ended.wait()
         assert ended.is_set(), CHANGED
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+async def test_read_timeout_is_no_hang_up(clock, leaves):
+    app = App()
+    async with serving(wrap(app), read_timeout=25) as port:
+        async with await connect(port) as stream:
+            await stream.send_all(b"GET /wait/ok HTTP/1.1\r\nhost: x\r\n\r\n")
+            await app.started.wait()
+            if not leaves:
+                await wait_all_tasks_blocked()
+                clock.jump(25)
+                await wait_all_tasks_blocked()
+                app.go.set()
+                assert (await stream.receive_some()).startswith(b"HTTP/1.1 200")
+        await app.ended.wait()
+    assert app.reason == ("client-disconnected" if leaves else None)
+
+
+async def test_app_that_floods_a_client_that_has_left_lets_others_run(clock, version):
+    app = App()
+    async with serving(wrap(app, timeout=25)) as port:
+        async with await connect(port) as stream:
+            if version == "2":
+                peer = Http2(stream)
+                peer.request("/begin/wait/flood")
+                await peer.flush()
+            else:
+                line = b"GET /begin/wait/flood HTTP/1.1\r\nhost: x\r\n\r\n"
+                await stream.send_all(line)
+            await app.started.wait()
+        await wait_all_tasks_blocked(0.01)
+        app.go.set()
+        for _ in range(50):
+            await trio.lowlevel.checkpoint()
+        clock.jump(25)
+        await app.ended.wait()
+    assert app.reason == "deadline"

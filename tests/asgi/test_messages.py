@@ -142,7 +142,8 @@ async def test_only_a_complete_response_is_safe(
         await trio.sleep(10)
 
     await exchange.run(app, timeout=5)
-    assert exchange.reason == exchange.token.reason == (None if complete else event)
+    assert exchange.token.reason == (None if complete else event)
+    assert exchange.reason == (None if complete else "deadline")  # never the hang-up
     assert exchange.sent == messages
 
 
@@ -203,35 +204,6 @@ async def test_headers_on_their_way_are_never_cut(autojump_clock, head, statuses
     assert exchange.statuses() == statuses
 
 
-async def test_nothing_is_sent_to_a_client_that_has_left(autojump_clock):
-    exchange = Exchange()
-
-    async def app(receive, send):
-        await send(start(204))
-        exchange.put(DISCONNECT)
-        await trio.sleep(1)
-        await send(body())
-
-    assert (await exchange.run(app)).sent == [start(204)]
-
-
-@pytest.mark.parametrize("ours", [False, True])
-async def test_last_send_to_a_client_that_has_left_is_given_up(autojump_clock, ours):
-    class Gone(Exchange):
-        async def send(self, message):
-            if "body" in message:
-                self.put(DISCONNECT)
-                await trio.sleep_forever()
-
-    async def app(receive, send):
-        await trio.sleep(9 if ours else 1)
-        await respond(receive, send)
-
-    exchange = await Gone().run(app, timeout=5)
-    assert trio.current_time() == (6 if ours else 2)
-    assert exchange.reason == ("deadline" if ours else None)
-
-
 async def test_server_can_cancel_an_answer_that_is_stuck(autojump_clock):
     class Stalled(Exchange):
         async def send(self, message):
@@ -289,22 +261,3 @@ async def test_upload_is_drained_for_an_app_that_never_waits(autojump_clock):
     with trio.fail_after(10):
         await exchange.run(respond)
     assert exchange.unread() == 0
-
-
-@pytest.mark.parametrize(("version", "returns_at"), [("1.1", 2), ("2", 5)])
-async def test_breaking_off_waits_for_the_upload(
-    autojump_clock, nursery, version, returns_at
-):
-    exchange = Exchange(upload(b"a", more=True), http_version=version)
-
-    async def finish_upload():
-        await trio.sleep(5)
-        exchange.put(upload())
-
-    async def app(receive, send):
-        await send(start())
-        await trio.sleep_forever()
-
-    nursery.start_soon(finish_upload)
-    await exchange.run(app, timeout=1)
-    assert (exchange.sent, trio.current_time()) == ([start()], returns_at)

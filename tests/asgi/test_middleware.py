@@ -13,13 +13,12 @@ from dataclasses import dataclass
 import pytest
 import trio
 from trio.lowlevel import checkpoint, current_statistics, currently_ki_protected
-from trio.testing import assert_checkpoints, wait_all_tasks_blocked
+from trio.testing import wait_all_tasks_blocked
 
-from trio_abandon import CancelToken, dump, gather
-from trio_abandon._asgi._wait_detector import WaitDetector
+from trio_abandon import CancelToken, TokenCancelled, dump, gather
 from trio_abandon.asgi import CancelMiddleware, current_token
 
-from ..helpers import Problems, run_script
+from ..helpers import PATIENCE, Problems, run_script
 from .exchange import DISCONNECT, Exchange, body, respond, start, stuck, upload
 
 HEADER = {"timeout_header": "X-Timeout-Ms"}
@@ -37,16 +36,36 @@ HEADER = {"timeout_header": "X-Timeout-Ms"}
         ({"timeout_header": ""}, ValueError),
         ({"timeout_header": "X-Timeout: "}, ValueError),
         ({"timeout_header": "é"}, ValueError),
+        ({"methods": "GET"}, TypeError),
+        ({"methods": None}, TypeError),
+        ({"methods": [b"GET"]}, TypeError),
+        ({"max_requests": 0}, ValueError),
+        ({"max_requests": 1.5}, TypeError),
+        ({"max_wait": -1}, ValueError),
+        ({"error_app": 503}, TypeError),
+        ({"error_app": respond}, TypeError),
     ],
 )
 def test_bad_argument_is_named(options, error):
-    with pytest.raises(error, match=f"^{next(iter(options))} must"):
+    with pytest.raises(error, match=f"^(each of )?{next(iter(options))} must"):
         CancelMiddleware(**{"app": respond, **options})
 
 
 def test_it_says_that_it_needs_trio():
     with pytest.raises(RuntimeError, match="CancelMiddleware needs Trio"):
         asyncio.run(Exchange().run(respond))
+
+
+@pytest.mark.slow
+def test_an_asyncio_server_does_not_start():
+    from hypercorn.asyncio import serve
+    from hypercorn.config import Config
+    from hypercorn.utils import LifespanFailureError
+
+    config = Config.from_mapping(bind="127.0.0.1:0", errorlog=None)
+    server = serve(CancelMiddleware(respond), config, shutdown_trigger=asyncio.Future)
+    with pytest.raises(LifespanFailureError, match=r"needs Trio.*--worker-class trio"):
+        asyncio.run(asyncio.wait_for(server, PATIENCE))
 
 
 @pytest.mark.slow
@@ -245,6 +264,48 @@ async def test_request_made_in_process_by_a_cancelled_one_is_served(autojump_clo
     assert audit.statuses() == [200]
 
 
+@pytest.mark.parametrize(("timeout", "status"), [(1, 504), (9, 503)])
+async def test_error_app_sends_the_answer(autojump_clock, timeout, status):
+    def error_app(code):
+        async def answer(scope, receive, send):
+            assert scope is exchange.scope
+            assert (await receive())["body"] == b""
+            with trio.move_on_after(1):
+                await receive()
+            await send(start(code))
+            await send(body(current_token().reason.encode()))
+
+        return answer
+
+    async def app(receive, send):
+        await trio.sleep(2)
+        shutdown.cancel("deploy")
+        await trio.sleep_forever()
+
+    exchange, shutdown = Exchange(upload(b"the handler's")), CancelToken()
+    await exchange.run(app, timeout=timeout, token=shutdown, error_app=error_app)
+    reason = b"deadline" if status == 504 else b"deploy"
+    assert exchange.sent == [start(status), body(reason)]
+
+
+async def test_error_app_that_fails_does_not_cut_a_write(autojump_clock):
+    exchange = Exchange(upload(), method="POST", headers=[(b"x-timeout-ms", b"1")])
+    with pytest.raises(KeyError, match="504"):
+        await exchange.run(lambda *_: trio.sleep(5), error_app={}.__getitem__, **HEADER)
+    assert trio.current_time() == 5
+
+
+@pytest.mark.parametrize("stray", [False, True])
+async def test_token_cancelled_is_taken_out_of_a_group(autojump_clock, stray):
+    async def app(receive, send):
+        current_token().cancel()
+        errors = [TokenCancelled(current_token()), *[KeyError()] * stray]
+        raise ExceptionGroup("", errors)
+
+    with pytest.RaisesGroup(KeyError) if stray else nullcontext():
+        await Exchange().run(app)
+
+
 @dataclass(frozen=True)
 class Frozen(Exception):
     pass
@@ -308,27 +369,10 @@ async def test_only_the_requests_own_token_cancelled_is_absorbed(autojump_clock)
         await Exchange().run(app, timeout=1)
 
 
-async def test_request_that_never_waits_starts_no_task():
-    before = current_statistics().tasks_living
-
-    async def app(receive, send):
-        await receive()
-        await respond(receive, send)
-        assert current_statistics().tasks_living == before, (
-            "Trio's checkpoints no longer yield one object: see WaitDetector"
-        )
-        assert not currently_ki_protected()
-
-    with assert_checkpoints():
-        await Exchange(upload()).run(app, timeout=30, token=CancelToken())
-
-
 async def test_dump_sees_the_handlers_line(nursery):
     nursery.start_soon(Exchange().run, stuck)
     await wait_all_tasks_blocked()
-    assert "in stuck: await trio.sleep_forever()" in str(dump()), (
-        "Trio no longer walks a stack by cr_frame and cr_await: see WaitDetector"
-    )
+    assert "in stuck: await trio.sleep_forever()" in str(dump())
 
 
 @pytest.mark.parametrize("waits", [False, True])
@@ -404,22 +448,6 @@ def test_ctrl_c_at_each_line_of_ours_comes_out_as_it_is():
         if trio.run(main) is None:
             break
     assert lines >= 0 < point
-
-
-def test_closing_the_requests_coroutine_closes_the_app():
-    async def app():
-        try:
-            await trio.lowlevel.cancel_shielded_checkpoint()
-        finally:
-            closed.append(True)
-
-    async def request():
-        await WaitDetector(app(), on_wait=None)
-
-    closed, coro = [], request()
-    coro.send(None)
-    coro.close()
-    assert closed == [True]
 
 
 async def test_token_that_is_kept_does_not_keep_its_request(autojump_clock):

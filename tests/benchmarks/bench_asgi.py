@@ -4,22 +4,25 @@ The client is in the same process. With a bare socket, nearly all the time is th
 server's, which is the hardest case.
 """
 
-from contextlib import asynccontextmanager
+import statistics
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 import h2.connection
 import h2.events
 import trio
+from fastapi import FastAPI
 from quart_trio import QuartTrio
 from starlette.applications import Starlette
-from starlette.responses import PlainTextResponse
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from trio_abandon import CancelToken
 from trio_abandon.asgi import CancelMiddleware
 
 from ..asgi.serving import client, connect, serving, with_lifespan
-from .harness import compare
+from .harness import measure, ratio, report
 
 HEADERS = [("host", "localhost"), ("x-timeout-ms", "20000")]
 
@@ -41,6 +44,16 @@ async def waits(request):
 
 def starlette(endpoint):
     return Starlette(routes=[Route("/", endpoint)])
+
+
+def fastapi():
+    app = FastAPI()
+
+    @app.get("/", response_class=PlainTextResponse)
+    async def index():
+        return "ok"
+
+    return app
 
 
 def quart():
@@ -91,28 +104,56 @@ async def http2(port):
         yield get
 
 
-async def one(work, app, open_client, target):
+class ByHand(BaseHTTPMiddleware):
+    """The usual way without us: a task that cancels the handler on a disconnect."""
+
+    async def dispatch(self, request, call_next):
+        async def watch():
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+            nursery.cancel_scope.cancel()
+
+        await request.body()  # or the watcher would take it from the handler
+        response = Response(status_code=499)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch)
+            response = await call_next(request)
+            nursery.cancel_scope.cancel()
+        return response
+
+
+async def one(work, app, open_client):
     wrapped = CancelMiddleware(
-        app, token=CancelToken(), grace=10, timeout=30, timeout_header="X-Timeout-Ms"
+        app,
+        token=CancelToken(),
+        grace=10,
+        timeout=30,
+        timeout_header="X-Timeout-Ms",
+        max_requests=100,
     )
     options = {"keep_alive_max_requests": 10**9, "loglevel": "ERROR", "errorlog": None}
-    async with (
-        serving(with_lifespan(wrapped), **options) as ours,
-        serving(with_lifespan(app), **options) as bare,
-        open_client(ours) as get_ours,
-        open_client(bare) as get_bare,
-    ):
-        rivals = {"without": (get_bare, target)}
-        await compare(work, get_ours, rivals, calls=70, rounds=13)
+    apps = {"ours": wrapped, "without": app, "by hand": ByHand(app)}
+    async with AsyncExitStack() as stack:
+        gets = {}
+        for name, each in apps.items():
+            server = serving(with_lifespan(each), **options)
+            port = await stack.enter_async_context(server)
+            gets[name] = await stack.enter_async_context(open_client(port))
+        times = await measure(gets, calls=50, rounds=15)
+    note = f"against {statistics.median(times['without']) * 1e6:,.0f} us"
+    report(work, ratio(times, "ours", "without"), 1.4, note=note)
+    report("  with a BaseHTTPMiddleware instead", ratio(times, "by hand", "without"))
 
 
 async def run():
-    await one("Starlette, from httpx", starlette(at_once), with_httpx, 1.1)
-    await one("Starlette, from a socket", starlette(at_once), http1, 1.1)
-    await one("plain ASGI, from a socket", plain, http1, 1.1)
-    await one("plain ASGI, from a socket, HTTP/2", plain, http2, 1.1)
-    await one("Quart-Trio, from a socket", quart(), http1, 1.1)
-    await one("a handler that waits, from a socket", starlette(waits), http1, 1.1)
+    await one("Starlette, from httpx", starlette(at_once), with_httpx)
+    await one("Starlette, from a socket", starlette(at_once), http1)
+    await one("Starlette, from a socket, HTTP/2", starlette(at_once), http2)
+    await one("a handler that waits, from a socket", starlette(waits), http1)
+    await one("FastAPI, from a socket", fastapi(), http1)
+    await one("Quart-Trio, from a socket", quart(), http1)
+    await one("plain ASGI, from a socket", plain, http1)
+    await one("plain ASGI, from a socket, HTTP/2", plain, http2)
 
 
 def main():

@@ -1,25 +1,32 @@
-"""One HTTP request: the app, and the two tasks that watch over it.
+"""One request or WebSocket: what cancels it, and what its client then gets.
 
-The app runs in the server's task. Beside it, a reader waits for the client to
-disconnect, and a supervisor waits for the request to be cancelled and then answers the
-client. They would be most of our cost, so they start only once the app has to wait
-(`WaitDetector`) or, on a busy server, once it has run for a while (`Backlog`).
+The app runs in the server's task. Beside it, in a nursery, a reader waits for the
+client to disconnect and a timer waits for the next deadline. If the client is owed an
+error, a third task sends it, so that it does not wait for the app to unwind.
+
+Two things can be cancelled: the request's token, which only tells, and the handler.
+The operator and the app itself cancel both. The client cancels the token, and the
+handler only where nothing can be left half done.
 """
 
 from __future__ import annotations
 
 import math
 import sys
-from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
-from http import HTTPStatus
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
+from functools import partial
 
 import trio
 from trio.lowlevel import (
     Abort,
     cancel_shielded_checkpoint,
     checkpoint,
+    checkpoint_if_cancelled,
+    current_trio_token,
     enable_ki_protection,
+    in_trio_task,
     wait_task_rescheduled,
 )
 
@@ -27,248 +34,486 @@ from .._cancel._cancellation import reason_text
 from .._cancel._errors import cancel_reason
 from .._cancel._latch import TrioListener
 from .._cancel._token import CancelToken
+from .._util._checks import check_number
 from .._util._ctrl_c import await_interruptibly
-from ._backlog import current_backlog
-from ._hypercorn import stream_of
-from ._receiver import Receiver
-from ._sender import PATIENCE, Sender
-from ._side_tasks import SideTasks
-from ._types import App, Message, Receive, Send
-from ._wait_detector import WaitDetector
+from .._util._errors import raise_as_is
+from ._load import Load
+from ._messages import (
+    CLIENT_CLOSED_REQUEST,
+    App,
+    HttpSender,
+    Message,
+    Receive,
+    Receiver,
+    Send,
+    Sender,
+    WebSocketSender,
+    plain_error,
+)
+from ._server import PATIENCE, Server, identity
 
-#: The origin of a request's own deadline, which alone gets a 504.
-_TIMER = "CancelMiddleware's timeout"
-#: The origin of a cancellation from outside the middleware, which gets no answer.
+# The origins that we give a request's token. They say whose doing it was, also to a
+# middleware further in, whose token inherits them.
+_HANG_UP = "the client's hang-up"
+_HEADER = "the client's deadline header"
+_TIMEOUT = "CancelMiddleware's timeout"
 _SERVER = "the ASGI server"
 
-#: The request's token, and its `_identity`.
-_current: ContextVar[tuple[CancelToken, object]] = ContextVar(
-    "trio_abandon.asgi.current_token"
-)
+#: How much later than the client's own clock we may think that its deadline is. The
+#: header's time is counted from when we get it, and the request was on its way before.
+_TRANSIT_SECONDS, _TRANSIT_SHARE = 0.1, 0.25
+
+_current: ContextVar[Request] = ContextVar("trio_abandon.asgi.current_request")
 
 
 def current_token() -> CancelToken:
-    """Return the token of the request that this task or thread is serving.
+    """Return the token of the request or WebSocket that this task or thread serves.
 
     It works wherever the request's context variables reach: in its subtasks, in a
-    sync endpoint and in `to_thread` workers. Cancelling it cancels the request.
+    sync endpoint and in ``to_thread`` workers. Cancelling it cancels the request.
+
+    A hang-up cancels the token even where the handler runs on, as that of a POST does.
+    Such a handler opts in for the part of its work that is safe to drop::
+
+        with asgi.current_token().fail_on_cancel():
+            answer = await ask_model(question)
+        await save(answer)
+
+    Anywhere else it raises `RuntimeError`.
     """
-    current = _current.get(None)
-    if current is None:
+    return _current_request("current_token").token
+
+
+def set_timeout(seconds: float | None) -> None:
+    """Replace this request's ``timeout`` with ``seconds``, counted from now.
+
+    ``None`` lifts it, as an event stream needs. It works wherever `current_token`
+    does, and for every `CancelMiddleware` that the request has passed through.
+
+    The client's deadline header still counts. A request that has been cancelled stays
+    so, and neither a WebSocket nor a complete response has a timeout to replace.
+    """
+    if seconds is None:
+        seconds = math.inf
+    check_number("seconds", seconds)
+    _current_request("set_timeout").set_timeout(seconds)
+
+
+def _current_request(function: str) -> Request:
+    request = _current.get(None)
+    if request is None:
         raise RuntimeError(
-            "asgi.current_token() works only in an HTTP request that CancelMiddleware"
-            " is serving"
+            f"asgi.{function}() works only in an HTTP request or WebSocket that"
+            " CancelMiddleware is serving"
         )
-    return current[0]
+    return request
 
 
-def _identity(scope: Message) -> object:
-    """An object that the server makes for each request, and copies of `scope` share."""
-    return scope.get("asgi", scope)
+@dataclass(frozen=True)
+class Settings:
+    """What the requests of one kind have in common. See `CancelMiddleware`."""
 
-
-def _new_token(scope: Message) -> CancelToken:
-    """Follow a middleware further out, but not a request that merely made this one."""
-    outer = _current.get(None)
-    if outer is not None and outer[1] is _identity(scope):
-        return CancelToken(outer[0])
-    return CancelToken()
+    app: App
+    shutdown: CancelToken | None
+    grace: float
+    timeout: float
+    methods: frozenset[str]
+    error_app: Callable[[int], App]
+    load: Load
 
 
 class Request:
-    # These exist once the two tasks have started.
-    _tasks: SideTasks
-    _answered: trio.Event
+    _nursery: trio.Nursery
 
     def __init__(
         self,
+        settings: Settings,
         scope: Message,
         receive: Receive,
         send: Send,
-        timeout: float,
-        shutdown: CancelToken | None,
-        grace: float,
+        client_timeout: float,
     ) -> None:
+        self._settings = settings
         self._scope = scope
-        self._shutdown = shutdown
-        self._grace = grace
-        self._token = _new_token(scope)
-        self._receiver = Receiver(receive, self._client_left)
-        self._sender = Sender(scope, send, self._receiver)
-        self._arrival = trio.current_time()
-        self._app_scope = trio.CancelScope(deadline=self._arrival + timeout)
-        # A near deadline needs its supervisor on time, as does a test with no server.
-        self._may_start_late = timeout >= 1 and stream_of(send) is not None
-        #: The supervisor waits in this, which has the same deadline as the app.
-        self._alarm: trio.CancelScope | None = None
-        self._in_last_send = False
-        #: The app's last send has returned.
-        self._responded = False
+        self._run = current_trio_token()
+        self._server = server = Server(scope, send)
+        self._receiver = Receiver(scope, receive, server)
+        self._sender: Sender
+        if scope["type"] == "http":
+            self._sender = HttpSender(scope, send, self._receiver, server)
+        else:
+            self._sender = WebSocketSender(scope, send, self._receiver, server)
+
+        # Follow a middleware further out, but not a request that merely made this one.
+        self._outer: Request | None = None
+        outer = _current.get(None)
+        if outer is not None and identity(outer._scope) is identity(scope):
+            self._outer = outer
+            self.token = CancelToken(outer.token)
+        else:
+            self.token = CancelToken()
+
+        # Each of these three is infinite while it does not count.
+        now = trio.current_time()
+        self._deadline = now + settings.timeout
+        self._client_deadline = now + client_timeout
+        self._end_of_grace = math.inf
+        self._transit = min(_TRANSIT_SECONDS, client_timeout * _TRANSIT_SHARE)
+
+        self._client_may_cancel = scope.get("method") in settings.methods
+        self._handler = trio.CancelScope()
+        self._alarm = trio.CancelScope(shield=True)
+        self._reading = trio.CancelScope(shield=True)
+        self._is_waiting = False
+        self._is_counted = False
+        self._hung_up = False
+        #: Why the handler is cancelled, once it is.
+        self._reason: str | None = None
+        #: We have taken the response over from the app. It is set when we are done.
+        self._answered: trio.Event | None = None
+        self._answer_error: Exception | None = None
+        #: The app has returned, and nothing is left to cancel.
+        self._is_over = False
+
+    # Running the app
 
     @enable_ki_protection
-    async def run(self, app: App) -> None:
-        earlier = _current.set((self._token, _identity(self._scope)))
-        backlog, watch = current_backlog(), self._watch
+    async def run(self) -> None:
+        earlier = _current.set(self)
+        self._context = copy_context()
+        # Entered by hand, so that it never sees the app's error and cannot wrap it.
+        manager = trio.open_nursery(strict_exception_groups=True)
+        self._nursery = await manager.__aenter__()
+        self._nursery.start_soon(self._read, name="CancelMiddleware reader")
+        self._nursery.start_soon(self._keep_time, name="CancelMiddleware timer")
+        listeners = [TrioListener(self.token._state, self._catch_up)]
         try:
-            if self._shutdown is not None and self._shutdown.cancelled:
-                self._cancel_for_shutdown()
+            shutdown = self._settings.shutdown
+            if shutdown is not None and shutdown.cancelled:
+                self._stop(shutdown.reason, str(shutdown.origin))
                 return
-            with self._app_scope:
-                try:
-                    coro = await_interruptibly(
-                        app, self._scope, self._receiver.receive, self._send
-                    )
-                    if self._may_start_late and backlog.add(watch, self._arrival):
-                        await coro
-                    else:
-                        await WaitDetector(coro, self._app_waits)
-                except BaseException:
-                    if not self._is_cancelled():
-                        raise
-                    with self._token.move_on_cancel():
-                        raise  # the block absorbs this token's `TokenCancelled`
-        except BaseException as exc:
-            if not isinstance(exc, Exception):  # the server's `Cancelled`, or Ctrl-C
-                self._token._cancel(cancel_reason(exc) or "unspecified", _SERVER)
+            if shutdown is not None:
+                listeners.append(TrioListener(shutdown._state, self._begin_grace))
+            with self._handler:
+                await self._run_app()
+        except BaseException as error:
+            if not isinstance(error, Exception):  # the server's `Cancelled`, or Ctrl-C
+                self._is_over = True
+                self._cancel_token(cancel_reason(error) or "unspecified", _SERVER)
             raise
         finally:
             _current.reset(earlier)
-            backlog.discard(watch)
+            for listener in listeners:
+                listener.close()
             try:
-                if self._alarm is not None or not self._responded:
-                    await self._finish()
+                await self._finish_response()
             finally:
-                self._receiver.close()
+                await self._stop_tasks(partial(manager.__aexit__, None, None, None))
 
-    async def _finish(self) -> None:
-        """Let the supervisor answer for a cancelled app, and join the tasks."""
-        if self._is_cancelled() and not (
-            self._responded or self._token.origin == _SERVER
-        ):
-            self._start_tasks()
+    async def _run_app(self) -> None:
+        # Let the timer start. If the app's first step blocked the loop past a deadline,
+        # the app could otherwise wake from that before `_on_alarm` had told the token.
+        await cancel_shielded_checkpoint()
+        load = self._settings.load
+        self._catch_up()
+        must_wait = not load.enter_nowait(self)
+        if must_wait and not await self._wait_for_place():
+            self._receiver.drain()
+            self._take_over(self._refuse, 503, True)
+            return
+        try:
+            if must_wait:
+                # The client's deadline may have cancelled the wait just after the place
+                # became ours. A write must not begin then, only to be cut.
+                await checkpoint_if_cancelled()
+            await await_interruptibly(
+                self._settings.app, self._scope, self._receiver.receive, self._send
+            )
+        except BaseException as error:
+            # With this token's `TokenCancelled`, a handler only stops as it was told.
+            rest = self.token._without_own(error)
+            if rest is error:
+                raise
+            if rest is not None:
+                raise_as_is(rest)
+        finally:
+            load.leave(self)
+
+    async def _wait_for_place(self) -> bool:
+        self._is_waiting = True
+        try:
+            self._catch_up()
+            return await self._settings.load.wait_to_enter(self)
+        finally:
+            self._is_waiting = False
+
+    async def _finish_response(self) -> None:
+        """Leave no client waiting, or with a part that looks whole."""
+        self._catch_up()
+        self._is_over = True
+        self._receiver.drain()
+        sender, server = self._sender, self._server
+        if sender.begun and not sender.ended:
+            # Unless it stopped for our token, a middleware further out may have its own
+            # way to end it, such as an error event.
+            if server.is_next or self.token.cancelled:
+                self._take_over(partial(sender.break_off, flush=True))
+        elif self._hung_up and not sender.begun and server.is_behind_base_middleware:
+            to_nobody = plain_error(CLIENT_CLOSED_REQUEST)
+            self._take_over(partial(sender.refuse, to_nobody, retry=False))
+        if self._answered is not None:
             try:
                 await self._answered.wait()
             except trio.Cancelled:
                 pass  # it must not replace an error of the app's, and will come again
-        if self._alarm is not None:
-            await self._tasks.stop()
-        if not self._token.cancelled:
-            try:
-                await self._sender.app_ended()
-            except trio.Cancelled:
-                pass  # as above
 
+    async def _stop_tasks(self, close_nursery: Callable[[], Awaitable[object]]) -> None:
+        self._alarm.cancel()
+        self._reading.cancel()
+        if self._answered is not None:
+            self._nursery.cancel_scope.cancel()
+        try:
+            await close_nursery()
+        except BaseExceptionGroup as group:  # Ctrl-C
+            raise group.exceptions[0] from None
+        finally:
+            self._receiver.close()
+            del self._context  # it refers back to us: leave no cycle
+        if self._answer_error is not None:
+            raise self._answer_error
+
+    @enable_ki_protection
     async def _send(self, message: Message) -> None:
-        if self._is_cancelled():
-            # The supervisor answers in the app's place. Starlette sends a 500 before it
-            # raises an error on, and a `Cancelled` here would take that error's place.
+        """The app's ``send``."""
+        self._catch_up()
+        if self._reason is not None:
+            # Starlette sends a 500 before it raises an error on, and a `Cancelled` here
+            # would take that error's place.
             if isinstance(sys.exception(), Exception) and not message.get("more_body"):
                 await cancel_shielded_checkpoint()
             else:
                 await checkpoint()
             return
-        progress = self._sender.progress
-        progress.record(message)
-        if progress.meets_deadline():
-            self._app_scope.deadline = math.inf
-            if self._alarm is not None:
-                self._alarm.deadline = math.inf
-        self._in_last_send = progress.ended
+        self._record(message)
+        if self._answered is not None:
+            # The client has its 504, and the handler has run on. Its response goes
+            # nowhere, so an endless one now needs to hear of the disconnect.
+            self._receiver.hide_disconnect(not self._sender.begun)
+            await checkpoint()
+            return
         try:
-            await self._sender.forward(message, self._alarm is not None)
+            await self._sender.forward(message)
         finally:
-            self._in_last_send = False
-        if progress.ended:
-            self._responded = True
-            if self._alarm is not None:
-                self._is_cancelled()  # see `_cancel_app`
+            if self._sender.ended:
+                self._catch_up()  # for what had to wait until the response was out
 
-    def _client_left(self) -> None:
-        self._sender.client_left()
-        if not self._sender.progress.complete and not self._is_cancelled():
-            self._token._cancel("client-disconnected", "CancelMiddleware")
-            self._cancel_app()
+    def _record(self, message: Message) -> None:
+        self._sender.record(message)
+        if self._sender.begun:
+            self._client_deadline = math.inf
+            if not self._timeout_counts():
+                self._deadline = math.inf
+            self._set_alarms()
 
-    def _cancel_for_shutdown(self) -> None:
-        assert self._shutdown is not None
-        self._token._cancel(self._shutdown.reason, str(self._shutdown.origin))
+    # What cancels a request
 
-    def _is_cancelled(self) -> bool:
-        """Also bring the token and the app's scope in step, if only one has heard."""
-        if self._token.cancelled:
-            self._cancel_app()
-        elif self._app_scope.cancel_called:
-            self._token._cancel("deadline", _TIMER)
+    @enable_ki_protection
+    async def _read(self) -> None:
+        with self._reading:  # shielded, since the app's cleanup may still receive
+            await self._receiver.read_ahead(self._on_hang_up)
+
+    def _on_hang_up(self) -> None:
+        # Hypercorn reports a disconnect at the end of every response, ours included.
+        if self._is_over or self._sender.complete or self._answered is not None:
+            return
+        self._hung_up = True
+        # A service that passed its deadline on to us hangs up when that passes, which
+        # is a moment before we would notice. The reason is the deadline all the same.
+        now = trio.current_time()
+        self._tell_token_of_deadline(now)
+        if now >= self._client_deadline - self._transit:
+            self._cancel_token("deadline", _HANG_UP)
         else:
+            self._cancel_token("client-disconnected", _HANG_UP)
+        self._catch_up()
+
+    def _begin_grace(self) -> None:
+        self._end_of_grace = trio.current_time() + self._settings.grace
+        self._catch_up()
+
+    def set_timeout(self, seconds: float) -> None:
+        if in_trio_task() and current_trio_token() is self._run:
+            self._replace_timeout(seconds)
+            return
+        try:
+            self._run.run_sync_soon(self._replace_timeout, seconds)
+        except trio.RunFinishedError:
+            pass
+
+    @enable_ki_protection
+    def _replace_timeout(self, seconds: float) -> None:
+        if self._outer is not None:
+            self._outer._replace_timeout(seconds)
+        self._catch_up()
+        if self._reason is None and self._timeout_counts():
+            self._deadline = trio.current_time() + seconds
+            self._catch_up()
+
+    def _timeout_counts(self) -> bool:
+        return not (self._sender.meets_deadline() or self._must_not_be_cut())
+
+    def _must_not_be_cut(self) -> bool:
+        """Whether a response is under way, of which a part could pass for the whole."""
+        sender = self._sender
+        if self._answered is not None or not sender.begun:
             return False
-        return True
+        is_under_way = sender.in_last_send or not sender.ended
+        return is_under_way and not sender.can_break_off()
 
-    def _cancel_app(self) -> None:
-        reason = reason_text(self._token.reason)
-        # Cancelled in its last send, Hypercorn drops the response's end and keeps the
-        # connection open. So the send gets a moment, and the app is cancelled after it.
-        if not self._in_last_send:
-            self._app_scope.cancel(reason)
-        if self._alarm is not None:
-            self._alarm.cancel(reason)
-
-    def _app_waits(self) -> None:
-        if self._alarm is not None:
-            return
-        # The server blocks for a moment in the last send of each response. That needs
-        # the reader only if there may be an upload to drain.
-        if not self._in_last_send or not (
-            self._receiver.uploaded or self._scope.get("method") in ("GET", "HEAD")
-        ):
-            self._watch()
-
-    def _watch(self) -> None:
-        self._is_cancelled()  # the deadline may have passed already
-        self._start_tasks()
-
-    def _start_tasks(self) -> None:
-        if self._alarm is not None:
-            return
-        self._alarm = trio.CancelScope(deadline=self._app_scope.deadline)
-        self._answered = trio.Event()
-        self._tasks = SideTasks()
-        try:
-            self._tasks.start(self._receiver.read_ahead, "CancelMiddleware reader")
-            self._tasks.start(self._supervise, "CancelMiddleware supervisor")
-        except RuntimeError:  # the run is ending, and starts no more tasks
-            self._answered.set()
-
-    async def _supervise(self) -> None:
-        """Wait for the deadline, the token or the end of the grace, and then answer."""
-        assert self._alarm is not None
-        listener = TrioListener(self._token._state, self._cancel_app)
-        try:
-            with self._alarm, self._until_grace_ends() as grace_scope:
+    @enable_ki_protection
+    async def _keep_time(self) -> None:
+        while not self._is_over:
+            with self._alarm:
                 await wait_task_rescheduled(self._on_alarm)
-            if grace_scope is not None and grace_scope.cancel_called:
-                self._cancel_for_shutdown()
-            if self._in_last_send:  # see `_cancel_app`
-                await trio.sleep(PATIENCE)
-                self._in_last_send = False
-            self._cancel_app()
-            if self._responded:
-                return
-            late = self._token.origin == _TIMER
-            await self._sender.answer(HTTPStatus(504 if late else 503))
-        finally:
-            listener.close()
-            self._answered.set()
-
-    def _until_grace_ends(self) -> AbstractContextManager[trio.CancelScope | None]:
-        if self._shutdown is None:
-            return nullcontext()
-        return self._shutdown.move_on_cancel(grace=self._grace)
+            if not self._is_over:
+                self._alarm = trio.CancelScope(shield=True)
+                self._catch_up()
 
     @enable_ki_protection
     def _on_alarm(self, _: object) -> Abort:
-        # The deadline wakes the app and the supervisor together, in no fixed order.
-        # Trio calls this before either runs, so the app finds the reason in its token.
-        assert self._alarm is not None
-        if trio.current_time() >= self._alarm.deadline:
-            self._token._cancel("deadline", _TIMER)
+        # A deadline wakes the app and the timer together, in no fixed order. Trio calls
+        # this before either runs, so the app's cleanup finds the reason in its token.
+        if not self._is_over:
+            self._tell_token_of_deadline(trio.current_time())
         return Abort.SUCCEEDED
+
+    def _tell_token_of_deadline(self, now: float) -> None:
+        if self._client_deadline <= min(now, self._deadline):
+            self.token._cancel("deadline", _HEADER)
+        elif self._deadline <= now:
+            self.token._cancel("deadline", _TIMEOUT)
+
+    def _set_alarms(self) -> None:
+        # The handler's scope has a real deadline, for `to_thread.time_remaining()` and
+        # a transport's `timeout_header` to see.
+        deadline = self._deadline
+        if self._client_may_cancel:
+            deadline = min(deadline, self._client_deadline)
+        if self._handler.deadline != deadline:
+            self._handler.deadline = deadline
+        alarm = min(self._deadline, self._client_deadline)
+        if self._end_of_grace < alarm and not self._must_not_be_cut():
+            alarm = self._end_of_grace
+        if self._alarm.deadline != alarm:
+            self._alarm.deadline = alarm
+
+    # What follows from that
+
+    @enable_ki_protection
+    def _catch_up(self) -> None:
+        """Act on all that has happened by now. It is harmless to call this again.
+
+        The timer and the token's listener can each be a turn of the loop behind the
+        app, so we also call this before the app sends anything, and when it returns.
+        """
+        if self._is_over:
+            return
+        if self._reason is not None:
+            if not self._sender.in_last_send:  # see `_stop`
+                self._handler.cancel(self._reason)
+            return
+        now = trio.current_time()
+        self._tell_token_of_deadline(now)
+        if self.token.cancelled:
+            self._count()
+            self._client_deadline = math.inf
+            if self.token.origin in (_HANG_UP, _HEADER):
+                self._client_gave_up()
+            else:
+                self._stop(self.token.reason, str(self.token.origin))
+        # The token keeps its first reason, but a handler that ran on is stopped now.
+        if now >= self._deadline:
+            self._stop("deadline", _TIMEOUT)
+        shutdown = self._settings.shutdown
+        if shutdown is not None and now >= self._end_of_grace:
+            self._stop(shutdown.reason, str(shutdown.origin))
+        self._set_alarms()
+
+    def _client_gave_up(self) -> None:
+        origin = str(self.token.origin)
+        if origin == _HANG_UP:
+            self._hung_up = True
+        if self._sender.begun:
+            return
+        if self._client_may_cancel or (origin == _HEADER and self._is_waiting):
+            self._stop(self.token.reason, origin)
+        elif origin == _HEADER and self._answered is None:
+            # Our 504 will make the server report a disconnect, on which Quart would
+            # cancel the handler that has to run on.
+            self._receiver.hide_disconnect(True)
+            self._take_over(self._refuse, 504, False)
+
+    def _stop(self, reason: object, origin: str) -> None:
+        """Cancel the token and the handler, and see that the client hears of it."""
+        if self._reason is not None or self._must_not_be_cut():
+            return
+        self._reason = reason_text(reason)
+        self._deadline = self._client_deadline = self._end_of_grace = math.inf
+        self._cancel_token(reason, origin)
+        if self._sender.in_last_send:
+            # Cancelled there, Hypercorn drops the response's end and keeps the
+            # connection open. So the send gets a moment, and the app is cancelled next.
+            self._take_over(self._cut_last_send)
+            return
+        self._handler.cancel(self._reason)
+        self._receiver.handler_cancelled()
+        if not self._sender.begun:
+            if not self._hung_up:
+                status = 504 if origin in (_HEADER, _TIMEOUT) else 503
+                self._take_over(self._refuse, status, False)
+        elif not self._sender.ended:
+            self._take_over(partial(self._sender.break_off, flush=False))
+
+    def _cancel_token(self, reason: object, origin: str) -> None:
+        self.token._cancel(reason, origin)
+        self._count()
+
+    def _count(self) -> None:
+        if not self._is_counted:
+            self._is_counted = True
+            self._settings.load.count_cancelled(reason_text(self.token.reason))
+
+    # Answering in the app's place
+
+    def _take_over(self, answer: Callable[..., Awaitable[None]], *args: object) -> None:
+        """Start the task that ends the response, unless there is one already."""
+        if self._answered is None:
+            self._answered = trio.Event()
+            # Our caller may be any task, and `error_app` is owed the request's context.
+            start = partial(self._nursery.start_soon, name="CancelMiddleware answer")
+            self._context.run(start, self._answer, partial(answer, *args))
+
+    @enable_ki_protection
+    async def _answer(self, answer: Callable[[], Awaitable[None]]) -> None:
+        assert self._answered is not None
+        try:
+            await self._sender.wait_for_heads()
+            await answer()
+        except OSError:
+            pass  # how a server says that the client has left
+        except trio.Cancelled:
+            pass  # by the server. The app gets its own, or has ended with an error.
+        except Exception as error:
+            self._answer_error = error  # raised here, it would cancel the handler
+        finally:
+            self._answered.set()
+
+    async def _refuse(self, status: int, retry: bool) -> None:
+        await self._sender.refuse(self._settings.error_app(status), retry=retry)
+
+    async def _cut_last_send(self) -> None:
+        with trio.move_on_after(PATIENCE):
+            await self._sender.wait_for_last_send()
+            return
+        self._handler.cancel(self._reason)
+        await self._sender.break_off(flush=False)
