@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import CancelledError
 from typing import TypeAlias
 
 import trio
@@ -52,6 +53,16 @@ def cancel_reason(exc: BaseException) -> object:
         return None
     reason = safe_getattr(found, "reason")  # a subclass may have skipped ``__init__``
     return "unspecified" if reason is None else reason
+
+
+def is_stop(exc: BaseException) -> bool:
+    """Whether ``exc`` means "I stopped", if it comes from work that was told to.
+
+    There a cancelled future counts too, though it does not say who cancelled it.
+    """
+    if isinstance(exc, BaseExceptionGroup):
+        return all(map(is_stop, exc.exceptions))
+    return isinstance(exc, CancelledError) or find_cancellation(exc) is not None
 
 
 def _checked_find(exc: BaseException | None) -> _Cancellation | None:

@@ -11,7 +11,7 @@ from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
 from ._background_task import BackgroundTask
 from ._cancellation import describe_origin
-from ._errors import cancel_reason
+from ._errors import cancel_reason, is_stop
 from ._token import CancelToken
 
 
@@ -23,7 +23,8 @@ def open_token(*parents: CancelToken) -> AbstractAsyncContextManager[CancelToken
     ``"block exited"``. A parent cancels the token, not the block.
 
     Errors leave the block ungrouped. Leaving it is a checkpoint; if Trio cancelled
-    the token, its `TokenCancelled` goes on as `trio.Cancelled`.
+    the token, its `TokenCancelled` goes on as `trio.Cancelled`. So do an error raised
+    ``from`` it, and the `~concurrent.futures.CancelledError` of a cancelled future.
     """
     return _OpenToken(CancelToken(*parents), describe_origin(sys._getframe(1)))
 
@@ -59,5 +60,5 @@ class _OpenToken:
             await self._task.stop()
         finally:
             self._token._cancel("block exited", self._origin)
-        if exc is None or self._token._without_own(exc) is None:
+        if exc is None or (isinstance(exc, Exception) and is_stop(exc)):
             await checkpoint_if_cancelled()

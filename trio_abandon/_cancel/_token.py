@@ -237,6 +237,13 @@ class CancelToken:
             own = own.inherited_from
 
         def caused(each: BaseException) -> bool:
+            # A future's `CancelledError`, for one, is raised from a `TokenCancelled`.
+            seen = set()  # `__cause__` can form a loop
+            while not isinstance(each, (TokenCancelled, BaseExceptionGroup)):
+                if each.__cause__ is None or id(each) in seen:
+                    return False
+                seen.add(id(each))
+                each = each.__cause__
             record = _record_of(each)
             while record is not None and record is not own:
                 record = record.inherited_from
