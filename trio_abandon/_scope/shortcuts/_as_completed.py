@@ -1,4 +1,4 @@
-"""`as_completed`: one call for each item, with the subtasks in finish order."""
+"""`as_completed`: one call for each item, with the subtasks as they finish."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from trio.lowlevel import (
 )
 
 from ..._cancel._token import CancelToken
+from ..._util._checks import check_type
 from .._errors import NoResult
 from .._joiners import Joiner
 from .._open_scope import open_scope
 from .._scope import Scope
-from .._subtask import Subtask
+from .._subtask import FAILED, SUCCEEDED, Subtask
 from .._types import NOTHING
 from ._item_forker import ItemForker, ItemSubtask
 
@@ -34,28 +35,54 @@ def as_completed(
     items: Iterable[ItemT] | AsyncIterable[ItemT],
     *,
     limit: int,
+    in_order: bool = False,
+    drain: CancelToken | None = None,
     timeout: float | None = None,
     token: CancelToken | None = None,
     discard: Callable[[T], object] | None = None,
 ) -> AbstractAsyncContextManager[AsyncIterator[ItemSubtask[ItemT, T]]]:
-    """Call `async_fn` on each item, and iterate over the subtasks as they finish.
+    """Call ``async_fn`` on each item, and iterate over the subtasks as they finish.
 
-    Failed subtasks are yielded too, and ``subtask.item`` is the input. At most `limit`
-    are running or waiting to be read, so the input may be endless. A value that has
-    been yielded is the caller's. Leaving the block cancels the rest, gives unread
-    values to `discard`, and closes an async generator of items. The other options
-    are those of `open_scope`.
+    Failed subtasks are yielded too, and ``subtask.item`` is the input::
+
+        async with as_completed(fetch, urls, limit=10) as done:
+            async for subtask in done:
+                print(subtask.item, subtask.result())
+
+    A value that has been yielded is the caller's. Leaving the block, or cancelling
+    it, cancels the rest, gives unread values to ``discard``, and closes an async
+    generator of items. The options not listed here are those of `open_scope`.
+
+    Args:
+        limit: At most this many subtasks are running or waiting to be read, so the
+            input may be endless.
+        in_order: Yield in the order of the input. The trade-off is that a slow item
+            holds up the input once the others have filled the ``limit``.
+        drain: Once this token is cancelled, no more items are pulled, and a wait for
+            the next one is cancelled. Every item that was pulled is still run and
+            yielded, and the loop then ends normally. ``token`` is the hard stop.
     """
-    finished = _FinishedSubtasks(ItemForker(async_fn, items, limit))
+    check_type("in_order", in_order, bool)
+    if drain is not None:
+        check_type("drain", drain, CancelToken)
+    finished = _FinishedSubtasks(ItemForker(async_fn, items, limit), in_order, drain)
     manager = open_scope(finished, timeout=timeout, token=token, discard=discard)
     return _AsCompletedManager(finished, manager)
 
 
 class _FinishedSubtasks(Joiner[Any, None]):
-    """The scope's joiner: it queues the finished subtasks until they are read."""
+    """The scope's joiner: it queues the subtasks until they are read.
 
-    def __init__(self, forker: ItemForker) -> None:
+    With ``in_order`` a subtask joins the queue when it is forked, and otherwise when
+    it finishes. Either way the reader waits for the first in the queue to finish.
+    """
+
+    def __init__(
+        self, forker: ItemForker, in_order: bool, drain: CancelToken | None
+    ) -> None:
         self._forker = forker
+        self._in_order = in_order
+        self._drain = drain
         self._unread: deque[ItemSubtask[Any, Any]] = deque()
         self._readers = ParkingLot()
         self._input_ended = False
@@ -64,16 +91,21 @@ class _FinishedSubtasks(Joiner[Any, None]):
 
     async def fork_items(self, scope: Scope[None]) -> object:
         """Runs as a subtask of its own, since the block's body is the reader."""
-        await self._forker.run(scope)
+        await self._forker.run(scope, self._drain)
         self._input_ended = True
         self._readers.unpark_all()
         return NOTHING  # or `discard` would get this subtask's value
 
-    def on_complete(self, subtask: Subtask[Any]) -> bool:
-        if isinstance(subtask, ItemSubtask):
+    def on_fork(self, subtask: Subtask[Any]) -> bool:
+        if self._in_order and isinstance(subtask, ItemSubtask):
             self._unread.append(subtask)
-        else:
+        return False
+
+    def on_complete(self, subtask: Subtask[Any]) -> bool:
+        if not isinstance(subtask, ItemSubtask):
             self._input_failed = True
+        elif not self._in_order:
+            self._unread.append(subtask)
         self._readers.unpark_all()
         return self._input_failed
 
@@ -94,7 +126,7 @@ class _FinishedSubtasks(Joiner[Any, None]):
             await checkpoint_if_cancelled()
             if self._closed:
                 raise trio.ClosedResourceError("the as_completed block has exited")
-            if self._unread:
+            if self._unread and self._unread[0]._state in (SUCCEEDED, FAILED):
                 self._forker.free_slot()
                 return self._unread.popleft()
             if self.all_read():

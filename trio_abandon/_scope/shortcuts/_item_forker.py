@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, Callable, Iterable
+from contextlib import nullcontext
 from types import AsyncGeneratorType
 from typing import Any, Generic, TypeVar, final
 
@@ -13,6 +14,7 @@ from trio.lowlevel import (
     enable_ki_protection,
 )
 
+from ..._cancel._token import CancelToken
 from ..._util._checks import check_callable, check_count
 from ..._util._errors import safe_repr
 from .._scope import Scope
@@ -73,24 +75,31 @@ class ItemForker:
         self._lot.unpark()
 
     @disable_ki_protection  # the input is the user's code, and may block
-    async def run(self, scope: Scope[Any]) -> None:
+    async def run(self, scope: Scope[Any], drain: CancelToken | None = None) -> None:
+        """Fork until the input ends or ``drain`` is cancelled."""
         index = 0
         try:
-            while True:
-                if self.slots_taken == self._limit:
-                    await self._lot.park()
-                # Never pull an item that could only be thrown away.
-                await checkpoint_if_cancelled()
-                try:
-                    if self._is_async:
-                        item = await anext(self._items)
-                    else:
-                        item = next(self._items)
-                except (StopIteration, StopAsyncIteration):
-                    return
-                self._fork(scope, item, index)
-                del item
-                index += 1
+            # The drain ends a wait for an idle input. It does not reach the subtasks,
+            # and no checkpoint lies between getting an item and forking it.
+            with nullcontext() if drain is None else drain.move_on_cancel():
+                while True:
+                    if self.slots_taken == self._limit:
+                        await self._lot.park()
+                    # Never pull an item that could only be thrown away.
+                    await checkpoint_if_cancelled()
+                    # A signal or a thread reaches the cancel scope a moment later.
+                    if drain is not None and drain.cancelled:
+                        return
+                    try:
+                        if self._is_async:
+                            item = await anext(self._items)
+                        else:
+                            item = next(self._items)
+                    except (StopIteration, StopAsyncIteration):
+                        return
+                    self._fork(scope, item, index)
+                    del item
+                    index += 1
         finally:
             # A cancellation that arrives while we wait for the generator ends it. One
             # that arrives between two items would leave it to the collector, which
