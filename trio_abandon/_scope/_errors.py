@@ -13,10 +13,15 @@ class ScopeFailed(ExceptionGroup[Exception]):
 
     __module__ = "trio_abandon"
 
+    # When its first failure happened, on Trio's clock.
+    _began: float | None = None
+
     # A cancel scope or an `except*` on the way out splits the group; the parts must
     # still be a ScopeFailed.
     def derive(self, excs: Sequence[Any], /) -> Any:
-        return ScopeFailed(self.message, excs)
+        part = ScopeFailed(self.message, excs)
+        part._began = self._began
+        return part
 
     # Trio takes the `repr` of whatever leaves a task, and crashes if that raises.
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Container
 from types import TracebackType
 from typing import Any
@@ -37,6 +38,7 @@ class ScopeManager:
         "_name",
         "_nursery",
         "_nursery_manager",
+        "_outer_error",
         "_scope",
         "_stopper",
         "_timeout",
@@ -70,6 +72,8 @@ class ScopeManager:
     async def __aenter__(self) -> Scope[Any]:
         require_trio("a scope, race, gather or hedge")
         self._joiner._claim_for_scope()
+        # If the block is inside an `except`, that error is no failure of its body.
+        self._outer_error = sys.exception()
         self._nursery_manager = trio.open_nursery(strict_exception_groups=True)
         self._nursery = nursery = await self._nursery_manager.__aenter__()
         self._stopper = Stopper(nursery.cancel_scope, self._timeout, self._token)
@@ -97,8 +101,11 @@ class ScopeManager:
         if exc is not None:
             failure, passing = self._stopper.split(exc)
             exc_type = None if passing is None else type(passing)
+            if failures.found:
+                failures.add_displaced(exc, "the body", ignore=self._outer_error)
             if failure is not None:
                 scope._fail(failure, f"the body of the {label(self._name)}")
+        self._outer_error = None
         scope._end_body()
 
         # From here on, `error` is what the block will raise.

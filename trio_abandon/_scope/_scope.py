@@ -250,6 +250,8 @@ class Scope(Generic[R_co]):
     def _raised(self, subtask: Subtask[Any], coro: Coro, exc: BaseException) -> None:
         coro.close()  # it may never have started
         failure, passing = self._stopper.split(exc)
+        if self._failures.found:
+            self._failures.add_displaced(exc, f"subtask {subtask._name!r}")
         if subtask._state is RUNNING:
             if failure is not None:
                 self._mark_failed(subtask, failure, passing)

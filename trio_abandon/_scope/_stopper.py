@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal, TypeAlias
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._cancel._cancellation import reason_text
+from .._cancel._errors import is_stop
 from .._cancel._latch import TrioListener
 from .._cancel._token import CancelToken
 
@@ -86,7 +88,8 @@ class Stopper:
     ) -> tuple[Exception | None, BaseException | None]:
         """Split what a task raised into its failure and what the nursery must see.
 
-        The scope's own cancellation is neither. Ctrl-C and its like stop the scope.
+        The scope's own cancellation is neither, and nor is any other way in which a
+        cancelled task says that it has stopped. Ctrl-C and its like stop the scope.
         """
         if self.watching:
             self.poll()
@@ -95,6 +98,9 @@ class Stopper:
         rest: BaseException | None = exc
         if self._token is not None:
             rest = self._token._without_own(exc, ancestors=True)
+        others = None if rest is None else _without_stops(rest)
+        if others is not rest and trio.current_effective_deadline() == -math.inf:
+            rest = others
         if rest is None or isinstance(rest, Exception):
             return rest, None
         failure = None
@@ -112,6 +118,20 @@ class Stopper:
         # One `Cancelled` says as much as a tree of them, and Trio recurses over the
         # tree at every level of a deep nest.
         return failure, _first_leaf(rest)
+
+
+def _without_stops(exc: BaseException) -> BaseException | None:
+    """Take out what only says "I stopped". Trio must still see its own `Cancelled`."""
+
+    def can_go(each: BaseException) -> bool:
+        if isinstance(each, (trio.Cancelled, BaseExceptionGroup)):
+            return False
+        return is_stop(each)
+
+    if isinstance(exc, BaseExceptionGroup):
+        matched, rest = exc.split(can_go)
+        return exc if matched is None else rest
+    return None if can_go(exc) else exc
 
 
 def find_interrupt(exc: BaseException | None) -> BaseException | None:

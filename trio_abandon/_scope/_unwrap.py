@@ -1,4 +1,4 @@
-"""`unwrap_failure`: raising a scope's earliest failure in place of its group."""
+"""`unwrap_failure`: raising the cause of a scope's failure in place of its group."""
 
 from __future__ import annotations
 
@@ -12,15 +12,19 @@ from trio.lowlevel import enable_ki_protection
 
 from .._util._errors import raise_as_is
 from .._util._log import log_error
+from ._causes import is_consequence
 from ._errors import ScopeFailed
 
 
 def unwrap_failure() -> AbstractContextManager[None, None]:
-    """Turn a `ScopeFailed` that leaves the ``with`` block into its earliest failure.
+    """Turn a `ScopeFailed` that leaves the ``with`` block into the error behind it.
 
     A plain ``except`` and a framework's error handlers then match it. This looks
-    through nested scopes, and logs the other failures as warnings. A nested scope
-    counts as failing when it ends, which may be well after its first failure.
+    through nested scopes, and logs the other failures as warnings.
+
+    It raises the earliest failure that is not a mere consequence. A
+    `trio.EndOfChannel`, `trio.BrokenResourceError` or `trio.ClosedResourceError` only
+    says that the other end has gone, so the error that made it go comes first.
 
     If a `trio.Cancelled` came in one group with the `ScopeFailed`, the failure is
     raised alone, and the next checkpoint raises the cancellation again. A group that
@@ -45,13 +49,16 @@ class _Unwrapper:
         if exc is None or _scope_failed_in(exc) is None:
             return
         # By identity, since nested scopes may have failed with one shared error.
-        earliest, *others = {id(each): each for each in _failures(exc)}.values()
-        for other in others:
-            log_error(logging.WARNING, other, "unwrap_failure() left out a failure")
+        failures = list({id(each): each for each in _failures(exc)}.values())
+        cause = min(failures, key=is_consequence)  # the first, among equals
+        for other in failures:
+            if other is not cause:
+                log_error(logging.WARNING, other, "unwrap_failure() left out a failure")
         try:
-            raise_as_is(earliest)
+            raise_as_is(cause)
         finally:
-            del earliest, exc  # this frame is in the traceback: leave no cycle
+            # This frame is in the traceback: leave no cycle.
+            del cause, other, failures, exc
 
 
 def _scope_failed_in(exc: BaseException) -> ScopeFailed | None:
@@ -81,4 +88,6 @@ def _failures(exc: BaseException) -> Iterator[BaseException]:
         if group is None:
             yield exc
         else:
+            if isinstance(group.__cause__, Exception):
+                stack.append(group.__cause__)  # what a cancellation displaced
             stack += reversed(group.exceptions)
