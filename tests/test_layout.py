@@ -11,6 +11,7 @@ from .helpers import ROOT, run_script
 USES = {
     "_util": [],
     "_cancel": ["_util"],
+    "_process": ["_util"],
     "_scope": ["_cancel"],
     "_scope.shortcuts": ["_scope"],
     "_resilience": ["_scope.shortcuts"],
@@ -28,7 +29,7 @@ USES = {
     "to_thread": ["to_thread._stdio"],
     "_dump": ["_scope", "to_thread"],
     "testing": ["_scope", "to_thread"],
-    "__init__": ["_resilience", "_dump"],
+    "__init__": ["_process", "_resilience", "_dump"],
 }
 MODULES = sorted(
     ".".join(path.relative_to(ROOT).with_suffix("").parts)

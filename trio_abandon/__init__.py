@@ -8,6 +8,7 @@ from ._cancel._token import CancelToken, Registration, TokenCancelled
 from ._cancel._watchdog import Watchdog, stall_watchdog
 from ._dump._node import DumpNode
 from ._dump._walk import dump
+from ._process._run_process import run_process
 from ._resilience._hedge import hedge
 from ._resilience._hedger import Hedger, HedgerStatistics
 from ._resilience._rate_limiter import RateLimited, RateLimiter, RateLimiterStatistics
@@ -59,6 +60,7 @@ __all__ = [
     "open_scope",
     "open_token",
     "race",
+    "run_process",
     "stall_watchdog",
     "to_thread",
     "unwrap_failure",
