@@ -166,6 +166,9 @@ async def test_kill_frees_the_worker_and_its_eof_is_not_seen():
             await reader.receive_some()
 
 
+@pytest.mark.skipif(
+    sys.platform == "win32", reason="under Wine, a shutdown wakes nothing"
+)
 async def test_shutdown_frees_a_stuck_writer():
     ours, theirs = socket.socketpair()
     with ours, theirs:

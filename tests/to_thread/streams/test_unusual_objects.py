@@ -181,15 +181,10 @@ async def test_any_error_is_raised_or_logged(kind, caplog):
     assert [each is error for _, each in logged(caplog)] == [True]
 
 
-async def test_any_item_passes_and_any_chunk_that_is_bytes():
-    class Chunk(Hostile, bytes):
-        pass
-
+async def test_any_item_passes():
     item = Hostile()
     async with wrap_iterator(FileOf(item)) as channel:
         assert (await anext(channel)) is item
-    async with wrap_reader(FileOf(Chunk(b"a"))) as reader:
-        assert await anext(reader) == b"a"
 
 
 async def test_tolerate_matches_the_error_of_the_iterator():

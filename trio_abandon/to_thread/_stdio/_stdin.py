@@ -27,8 +27,15 @@ from .._streams._operation import reset_buffer
 from .._streams._reader import MAX_LINE, ReadBuffer, Reader
 from .._streams._worker import SerialWorker, UsageGuard, broken_by, unless_closed
 from ._stdout import lock_for, write_and_wait
-from ._terminal import cancel_console_read, cut_line_length, drop_typed_ahead
-from ._text_files import FileLock, LineFormat, has_read_text, newline_of, own_buffer
+from ._terminal import cut_line_length, drop_typed_ahead, end_console_read
+from ._text_files import (
+    CAN_SEE_NEWLINE,
+    FileLock,
+    LineFormat,
+    has_read_text,
+    newline_of,
+    own_buffer,
+)
 
 NAME = "to_thread.stdin()"
 
@@ -37,6 +44,9 @@ _SETTLE = 1.0
 
 #: The most seconds that a worker waits for a key where Trio cannot.
 _WATCH = 0.05
+
+#: What `open` puts under a buffer. A Windows console has a class of its own.
+_RAW_FILES = io.FileIO, getattr(io, "_WindowsConsoleIO", io.FileIO)
 
 #: How a stand-in's text is kept as bytes: the encoding, and its error handler.
 _AS_BYTES = "utf-8", "surrogatepass"
@@ -60,8 +70,8 @@ def readable_underneath(file: object) -> io.TextIOWrapper | None:
         return None
     if text is sys.__stdin__:
         return text
-    raw = built_in_owner(buffer.raw, "readinto", io.FileIO)
-    return None if raw is None or raw.seekable() else text
+    is_plain = any(built_in_owner(buffer.raw, "readinto", kind) for kind in _RAW_FILES)
+    return text if is_plain and not buffer.raw.seekable() else None
 
 
 class StdinSource(ReadBuffer):
@@ -88,6 +98,7 @@ class StdinSource(ReadBuffer):
         self._in_refused_line = False
 
     def idle(self) -> bool:
+        """Whether it can be forgotten without losing input."""
         return not (
             self.pending
             or self._left_in_buffer
@@ -124,6 +135,7 @@ class StdinSource(ReadBuffer):
             )
 
     async def _start_read(self) -> None:
+        """Send a worker for the next bytes, if possible only once they have come."""
         await checkpoint_if_cancelled()
         worker, raw = self._worker, self._raw
         if raw is None:
@@ -179,13 +191,16 @@ class StdinSource(ReadBuffer):
         while True:
             end = line_format.find_end(self.pending, self._searched)
             self._searched = line_format.searched(len(self.pending))
-            if self._in_refused_line:
-                self.pop(end or self._searched)
+            length = len(self.pending) if end is None else end
+            if self._in_refused_line and end is None:
+                self.pop(self._searched)
                 self._searched = 0
-                if end is not None:
-                    self._in_refused_line = False
-                    continue
-            elif (end or len(self.pending)) > MAX_LINE:
+            elif self._in_refused_line:
+                self.pop(length)
+                self._searched = 0
+                self._in_refused_line = False
+                continue
+            elif length > MAX_LINE:
                 self._in_refused_line = True
                 raise ValueError(
                     f"the line is longer than {MAX_LINE} bytes;"
@@ -196,12 +211,13 @@ class StdinSource(ReadBuffer):
             chunk = await self.fetch()
             if not chunk:
                 rest = self.pop(len(self.pending))
-                refused, self._in_refused_line = self._in_refused_line, False
-                return "" if refused else line_format.decode(rest)
-            is_whole = self._fetches_line and not (
-                self.pending or self._in_refused_line
-            )
-            if is_whole and len(chunk) <= MAX_LINE:  # however it ends
+                if self._in_refused_line:
+                    self._in_refused_line = False
+                    return ""
+                return line_format.decode(rest)
+            # What a stand-in's `readline` gives is a line, however it ends.
+            starts_line = not self.pending and not self._in_refused_line
+            if self._fetches_line and starts_line and len(chunk) <= MAX_LINE:
                 return line_format.decode(chunk)
             self.pending += chunk
 
@@ -219,6 +235,11 @@ class StdinSource(ReadBuffer):
             self._in_refused_line = False
 
     def discard(self) -> None:
+        """Drop stale input from each place where it can wait.
+
+        Those are our own buffer, the read in flight, the file's buffer, and the
+        terminal or the pipe.
+        """
         self.passed(self.pending)
         super().discard()
         self._searched = 0
@@ -241,8 +262,10 @@ class StdinSource(ReadBuffer):
             # blocks only if another process took them, and then none are left.
             return operation.ready.wait_sync(_SETTLE)
         if self._is_terminal:
-            # A half-typed line is inside this read, and would come out at Enter.
-            return cancel_console_read(self._file.fileno(), operation.ready, _SETTLE)
+            # A half-typed line is inside this read. If the user's own Enter beats ours,
+            # ours stays in the console, and is dropped with what was typed ahead.
+            end_console_read()
+            return operation.ready.wait_sync(_SETTLE)
         return False
 
     def _drop_value(self) -> None:
@@ -322,6 +345,8 @@ def _current_source() -> StdinSource:
             read_raw = False
         elif text.isatty():
             read_raw = True
+        elif not CAN_SEE_NEWLINE:
+            read_raw = False
         else:
             read_raw = (id(file), False) not in _sources and not has_read_text(text)
         if read_raw:

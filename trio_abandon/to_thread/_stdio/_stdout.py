@@ -37,7 +37,7 @@ from .._streams._files import (
 from .._streams._operation import Operation
 from .._streams._worker import SerialWorker, unless_closed
 from .._streams._writer import Writer
-from ._text_files import FileLock, newline_of, own_buffer
+from ._text_files import CAN_SEE_NEWLINE, FileLock, newline_of, own_buffer
 
 _writers: dict[str, Writer] = {}
 
@@ -70,7 +70,10 @@ def stdout() -> Writer:
 
 
 def stderr() -> Writer:
-    """Return the process's stream of bytes to `sys.stderr`. See `stdout`."""
+    """Return the process's stream of bytes to `sys.stderr`.
+
+    It works as `stdout` does, so a cancelled ``send_all`` sends nothing.
+    """
     return _standard_writer("stderr")
 
 
@@ -139,6 +142,7 @@ async def print(
 
 @enable_ki_protection
 async def write_and_wait(file: Any, text: str) -> None:
+    """Write and flush ``text`` in its turn, with the cancellation rule of `print`."""
     capped = file is not sys.stdout and file is not sys.stderr
     worker = SerialWorker(
         f"to_thread.print({describe(file)})", file, writes=True, capped=capped
@@ -150,6 +154,7 @@ async def write_and_wait(file: Any, text: str) -> None:
     else:
         operation.leave(interrupt)
         worker.unseen.log_from_now_on()
+        # The next checkpoint raises `Cancelled` again, but Ctrl-C comes only once.
         error = None if isinstance(interrupt, trio.Cancelled) else interrupt
     try:
         if error is not None:
@@ -170,6 +175,7 @@ def lock_for(file: object) -> FileLock:
 async def _start_under_lock(
     worker: SerialWorker, write: Callable[[Any, Any], None], file: object, data: object
 ) -> Operation:
+    """Wait for a turn at ``file`` and start the write, whose end gives the turn up."""
     file_lock = lock_for(file)
     ticket = await file_lock.acquire()
     try:
@@ -216,20 +222,25 @@ async def _wait_or_return(operation: Operation) -> BaseException | None:
 
 def _print(file: Any, text: str) -> None:
     # A thread that is stuck inside `sys.stdout` hangs the interpreter's exit, so write
-    # to the layer below where we know what the text layer would. We do not if its
-    # `write` was changed, or if it may yet have to send a byte order mark.
+    # to the layer below where we know what the text layer would.
     plain = built_in_owner(file, "write", io.TextIOWrapper)
-    if plain is not None and _is_standard(plain) and not "".encode(plain.encoding):
-        _wait_for_room(file, text)
-        flush_if_possible(file)  # what the built-in has printed goes first
-        newline = newline_of(plain)
-        if newline is None:
-            newline = os.linesep
-        if newline:
-            text = text.replace("\n", newline)
-        write_all(plain.buffer, text.encode(plain.encoding, plain.errors))
-    else:
+    if plain is None or not _can_encode_for(plain):
         _write_text(file, text)
+        return
+    _wait_for_room(file, text)
+    flush_if_possible(file)  # what the built-in has printed goes first
+    newline = newline_of(plain)
+    if newline is None:
+        newline = os.linesep
+    if newline:
+        text = text.replace("\n", newline)
+    write_all(plain.buffer, text.encode(plain.encoding, plain.errors))
+
+
+def _can_encode_for(file: io.TextIOWrapper) -> bool:
+    # Only the text layer knows whether it has sent its byte order mark yet.
+    has_mark = "".encode(file.encoding) != b""
+    return CAN_SEE_NEWLINE and _is_standard(file) and not has_mark
 
 
 def _write_bytes(file: Any, buffer: Any, data: bytes) -> None:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 import stat
 import sys
-import time
-
-from ..._cancel._latch import Latch
 
 if sys.platform == "win32":  # pragma: no cover
     import _winapi
     import ctypes
     import msvcrt
+    import struct
 
     def cut_line_length(fd: int, line: bytes) -> int | None:
         return None
@@ -30,15 +28,20 @@ if sys.platform == "win32":  # pragma: no cover
             return os.read(fd, size) if size else b""
         return b""
 
-    def cancel_console_read(fd: int, ended: Latch[bool], timeout: float) -> bool:
-        """Break off the read that a worker is in, and say whether it has ended."""
-        handle = ctypes.c_void_p(msvcrt.get_osfhandle(fd))
-        deadline = time.monotonic() + timeout
-        # Again and again, because a cancel is lost if it comes before the read begins.
-        while not ended.get() and time.monotonic() < deadline:
-            ctypes.windll.kernel32.CancelIoEx(handle, None)
-            ended.wait_sync(0.01)
-        return bool(ended.get())
+    def end_console_read() -> None:
+        """Press Enter for the user, so that a worker's read returns the line so far.
+
+        ``CancelIoEx`` would free the worker too. But the console can go on editing the
+        cancelled read's line, and then swallows the next answer.
+        """
+        # An INPUT_RECORD: a key event, key down, once, VK_RETURN and its scan code, the
+        # character, and no modifiers.
+        enter = struct.pack("HxxiHHHHI", 1, True, 1, 0x0D, 0x1C, ord("\r"), 0)
+        with open("CONIN$", "r+b", buffering=0) as console:  # stdin may be read-only
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(console.fileno()))
+            written = ctypes.byref(ctypes.c_ulong())
+            if not ctypes.windll.kernel32.WriteConsoleInputW(handle, enter, 1, written):
+                raise ctypes.WinError()
 
 else:
     import fcntl
@@ -68,6 +71,5 @@ else:
             return os.read(fd, int.from_bytes(size, sys.byteorder))
         return b""
 
-    def cancel_console_read(fd: int, ended: Latch[bool], timeout: float) -> bool:
+    def end_console_read() -> None:
         """No read stays behind on POSIX, where a terminal can be polled."""
-        return False

@@ -13,6 +13,7 @@ import io
 import itertools
 import math
 import re
+import sys
 from typing import Any
 
 from trio.lowlevel import checkpoint_if_cancelled
@@ -20,6 +21,9 @@ from trio.lowlevel import checkpoint_if_cancelled
 from ..._cancel._latch import Latch
 from .._calls._slots import Slots, lock
 from .._streams._files import bypasses
+
+#: Whether `newline_of` works. If not, the text layer has to end the lines itself.
+CAN_SEE_NEWLINE = sys.implementation.name == "cpython"
 
 #: Where a mark gives the byte order, the plain encoding that each mark stands for.
 _MARKS = {
@@ -39,7 +43,8 @@ def own_buffer(file: object, method: str) -> Any:
     buffer = getattr(file, "buffer", None)
     if isinstance(buffer, io.TextIOBase):
         return None
-    return buffer if hasattr(buffer, "write" if method == "write" else "read") else None
+    needed = "write" if method == "write" else "read"
+    return buffer if hasattr(buffer, needed) else None
 
 
 def newline_of(file: io.TextIOWrapper) -> str | None:
@@ -91,10 +96,12 @@ class LineFormat:
         self._decoder = codecs.getincrementaldecoder(encoding)(self._errors)
         mark_size = len("".encode(encoding))
         lf, cr = (each.encode(encoding)[mark_size:] for each in "\n\r")
-        ends = {"\n": [lf], "\r": [cr], "\r\n": [cr + lf]}.get(
-            self._newline or "", [cr + lf, lf, cr]
-        )
+        if self._newline:
+            ends = [self._newline.encode(encoding)[mark_size:]]
+        else:  # universal newlines
+            ends = [cr + lf, lf, cr]
         self._line_end = re.compile(b"|".join(map(re.escape, ends)))
+        # A line end that is none yet, because a line feed may follow it.
         self._maybe_crlf = None if self._newline else cr
         self._width = len(lf)
 

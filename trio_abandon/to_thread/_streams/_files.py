@@ -17,7 +17,6 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from types import BuiltinMethodType
 from typing import Any
 
 from ..._util._checks import check_hook
@@ -71,7 +70,7 @@ def describe(file: object) -> str:
         name = getattr(file, "name", None)
         return kind if name is None else f"{kind} {name}"
     name = getattr(file, "__qualname__", None)  # a generator has its function's
-    return name if type(name) is str else kind
+    return name if isinstance(name, str) else kind
 
 
 def descriptor_of(file: Any) -> int | None:
@@ -118,15 +117,11 @@ def owner_of(method: object) -> Any:
 
 def built_in_owner(file: object, name: str, kind: type) -> Any:
     """If ``file``'s method ``name`` is ``kind``'s own, the object that it acts on."""
-    if type(file) is kind and name not in file.__dict__:  # a plain file, at each write
-        return file
-    method: Any = getattr(file, name, None)
-    if not issubclass(type(method), BuiltinMethodType):
-        return None
-    owner = method.__self__
-    if not issubclass(type(owner), kind):
-        return None
-    return owner if method == getattr(kind, name).__get__(owner, kind) else None
+    method = getattr(file, name, None)
+    owner = owner_of(method)
+    if isinstance(owner, kind) and method == getattr(kind, name).__get__(owner, kind):
+        return owner
+    return None
 
 
 def bypasses(file: object, shortcut: str, main: str) -> bool:
@@ -161,7 +156,8 @@ def chunk_reader(file: Any) -> Callable[[int], bytes | None]:
     serial = getattr(sys.modules.get("serial"), "SerialBase", None)  # pyserial
     if isinstance(serial, type) and isinstance(owner_of(file.read), serial):
         return functools.partial(_read_serial_port, file)
-    return functools.partial(_read_some, file, "read1" if _has_read1(file) else "read")
+    method = "read1" if _has_read1(file) else "read"
+    return functools.partial(_read_some, file, method)
 
 
 def _has_read1(file: Any) -> bool:
@@ -191,14 +187,17 @@ def _read_some(file: Any, method: str, size: int) -> bytes:
             if not (can_retry and _wait_for_tls(file, exc)):
                 raise
             continue
-        if type(chunk) is bytes and not chunk and _may_be_idle(owner_of(read)):
+        if chunk == b"" and _may_be_idle(owner_of(read)):
             chunk = file.read(size)  # unlike `read1`, it tells "not yet" from the end
-        if chunk is not None:
-            return chunk if type(chunk) is bytes else bytes(memoryview(chunk))
+        if isinstance(chunk, bytes):
+            return chunk
+        if chunk is not None:  # a buffer, which the file may fill again
+            return bytes(memoryview(chunk))
         poll(file, selectors.EVENT_READ)
 
 
 def _may_be_idle(file: object) -> bool:
+    """Whether ``b""`` from this file's ``read1`` can mean "not yet"."""
     return (
         isinstance(file, io.BufferedReader)
         and isinstance(file.raw, (io.FileIO, socket.SocketIO))
@@ -228,8 +227,10 @@ def _wait_for_tls(file: Any, error: OSError) -> bool:
         error, (ssl.SSLWantReadError, ssl.SSLWantWriteError)
     ):
         return False
-    reads = isinstance(error, ssl.SSLWantReadError)
-    poll(file, selectors.EVENT_READ if reads else selectors.EVENT_WRITE)
+    if isinstance(error, ssl.SSLWantReadError):
+        poll(file, selectors.EVENT_READ)
+    else:
+        poll(file, selectors.EVENT_WRITE)
     return True
 
 

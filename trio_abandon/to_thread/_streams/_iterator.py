@@ -82,9 +82,8 @@ class _BlockingIterator(Generic[T]):
             return (next(self._iterator),)
         except BaseException as exc:
             self.ended = True
-            if isinstance(
-                self._iterable, GeneratorType
-            ):  # it has nothing left to close
+            # A generator that has ended has nothing left to close on this thread.
+            if isinstance(self._iterable, GeneratorType):
                 self.thread.release()
             if isinstance(exc, StopIteration) and self._iterator is not None:
                 return _END
@@ -113,7 +112,10 @@ def _close(thing: object) -> None:
 
 @final
 class IteratorChannel(trio.abc.ReceiveChannel[T]):
-    """The `trio.abc.ReceiveChannel` that `wrap_iterator` returns."""
+    """The `trio.abc.ReceiveChannel` that `wrap_iterator` returns.
+
+    One task receives at a time. A second gets `trio.BusyResourceError`.
+    """
 
     def __init__(
         self,

@@ -75,7 +75,7 @@ class Operation(Call):
         closes: bool,
         refusable: bool,
     ) -> None:
-        slots = (limiter if refusable else _uncapped)._slots
+        slots = limiter._slots if refusable else _uncapped._slots
         super().__init__(self._steps, (step,), name, hooks, slots)
         #: Set when the worker is out of the file.
         self.ready: Latch[bool] = Latch()
@@ -261,9 +261,10 @@ def _buffers_under(file: object, writes: bool) -> list[Any]:
         return [buffer]
     # A generator or a `gzip` file hides what it reads or writes. Assume the worst,
     # except of a stdin that is a regular file, in which no read stays stuck.
-    files = [sys.stdin, sys.__stdin__]
     if writes:
         files = [sys.stdout, sys.__stdout__, sys.stderr, sys.__stderr__]
+    else:
+        files = [sys.stdin, sys.__stdin__]
     buffers = [each for each in map(_system_buffer, files) if each is not None]
     return [each for each in buffers if writes or not each.raw.seekable()]
 

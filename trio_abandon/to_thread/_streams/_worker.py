@@ -38,6 +38,8 @@ from ._operation import Operation, StartJob, files_in_use, watch_exit_and_fork
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
+_INTERRUPTS = trio.Cancelled, KeyboardInterrupt
+
 
 def broken_by(name: str, error: BaseException) -> trio.BrokenResourceError:
     """The error to raise ``from`` a file's or an iterator's own."""
@@ -166,8 +168,6 @@ class SerialWorker:
         level = logging.ERROR if writes else logging.INFO
         self.unseen: UnseenError = UnseenError(name, level)
         self.closed: Latch[object] = Latch()
-        # The task in `wait`. A listener on `closed` would add 4% to a read's calls.
-        self._waiter: TrioListener | None = None
         #: What the worker uses, for the exit and for a forked child.
         self.file = file
         self._start_job = start_job
@@ -216,12 +216,13 @@ class SerialWorker:
         return operation
 
     def _run(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
+        """In the worker: run one step, and keep its value or its error."""
         thread = threading.get_ident()
         files_in_use[thread] = self.file, self._writes
         try:
             self.value = self._context.run(call_sync, self.name, fn, *args)
         except BaseException as exc:
-            if token_of(exc) is not self._token:
+            if token_of(exc) is not self._token:  # or it stopped as our close asked
                 self._fail(exc)
         files_in_use.pop(thread, None)
 
@@ -236,6 +237,7 @@ class SerialWorker:
             log_error(logging.INFO, error, "closing %r failed", self.name)
 
     def in_flight(self) -> Operation | None:
+        """The operation that a worker is still in, if there is one."""
         operation = self.operation
         if operation is None or operation.ready.get():
             return None
@@ -256,11 +258,8 @@ class SerialWorker:
                 operation.resume()
             operation.task = current_task()
             event = trio.Event()
-            self._waiter = waiter = TrioListener(operation.ready, event.set)
-            # A run on another thread may be closing a standard stream. Each side writes
-            # first and looks second, so at least one of them sees the other.
-            if self.closed.get() is not None:
-                event.set()
+            on_ready = TrioListener(operation.ready, event.set)
+            on_closed = TrioListener(self.closed, event.set)
             try:
                 await event.wait()
             except BaseException as exc:
@@ -273,8 +272,8 @@ class SerialWorker:
                         operation.leave(exc)
                 raise
             finally:
-                self._waiter = None
-                waiter.close()
+                on_ready.close()
+                on_closed.close()
         # Another task may have closed the stream between our wake-up and now. The value
         # would then be that of `close()`, so a close wins over a result.
         if self.closed.get() is not None:
@@ -364,10 +363,9 @@ class SerialWorker:
             self._raise(error)
 
     def _mark_closed(self) -> bool:
+        """Wake the task that is in a call, and say whether this is the first close."""
         first = self.closed.claim(object())
         self.closed.notify(True)
-        if (waiter := self._waiter) is not None:
-            waiter.notify(True)
         return first
 
     def _close_and_leave(self, why: BaseException | str) -> None:
@@ -377,6 +375,7 @@ class SerialWorker:
         self._leave(why)
 
     def _begin_close(self) -> None:
+        """Have the file closed after the operation in flight, without waiting."""
         operation = self.in_flight()
         owes_hook = self._hook is not None and self._hook.owed
         if self._close is None and not owes_hook:
@@ -390,6 +389,7 @@ class SerialWorker:
                 self._close_file()
 
     def _leave(self, why: BaseException | str) -> None:
+        """Abandon what is in flight, for good: no caller will come for its result."""
         self.unseen.log_from_now_on()
         reason: object = "closed"
         if (operation := self.in_flight()) is not None:
@@ -454,9 +454,7 @@ class UsageGuard:
         tb: TracebackType | None,
     ) -> None:
         self._free.append(True)
-        if self._close_on_abandon and isinstance(
-            exc, (trio.Cancelled, KeyboardInterrupt)
-        ):
+        if self._close_on_abandon and isinstance(exc, _INTERRUPTS):
             self.worker.abort(exc)
 
 

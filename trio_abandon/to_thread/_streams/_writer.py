@@ -40,7 +40,7 @@ class Writer(trio.abc.SendStream):
         If it returns, the data will be written, in order. If it is cancelled, none of
         it is, so it is safe to retry. An error in the write shows at the next call.
         """
-        if type(data) is not bytes:  # copy it, since the caller may change it
+        if not isinstance(data, bytes):  # copy it, since the caller may change it
             try:
                 data = memoryview(data).tobytes()
             except TypeError:
