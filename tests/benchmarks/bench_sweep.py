@@ -1,5 +1,7 @@
-"""A sweep of N points against N plain runs of its scenario on a virtual clock."""
+"""A sweep of N runs against N plain runs on a virtual clock, and its memory."""
 
+import gc
+import sys
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -10,7 +12,7 @@ import trio.testing
 import trio_abandon
 from trio_abandon.testing import sweep_cancellation
 
-from .harness import compare
+from .harness import compare, report
 
 
 async def one_task(trial):
@@ -50,11 +52,43 @@ def run_plainly(scenario, times):
         trio.run(scenario, trial, clock=trio.testing.MockClock(autojump_threshold=0))
 
 
+def memory_growth(runs):
+    """Python's allocated blocks at the end of a long search, against a tenth of it."""
+
+    async def scenario(trial):
+        nonlocal count
+        count += 1
+        if count in (runs // 10, runs):
+            gc.collect()
+            blocks.append(sys.getallocatedblocks())
+        with trial.cancellable():
+            async with trio.open_nursery() as nursery:
+                for _ in range(3):
+                    nursery.start_soon(work)
+
+    async def work():
+        for _ in range(3):
+            await trio.sleep(1)
+
+    count, blocks = 0, []
+    sweep_cancellation(scenario, depth=9, ctrl_c=True, max_points=runs)
+    return blocks[1] / blocks[0]
+
+
 def main():
-    for scenario in (one_task, pipeline, wide_scope):
-        points = sweep_cancellation(scenario).points
+    deep = {"depth": 2, "stalls": True, "max_points": 1500}
+    for scenario, options in [
+        (one_task, {}),
+        (pipeline, {}),
+        (wide_scope, {}),
+        (pipeline, deep),
+    ]:
+        sweep = partial(sweep_cancellation, scenario, **options)
+        runs = sweep().points + 1
         # The harness runs in Trio, so both rivals go to a thread.
-        ours = partial(trio.to_thread.run_sync, sweep_cancellation, scenario)
-        plain = partial(trio.to_thread.run_sync, run_plainly, scenario, points)
-        work = f"sweep of {scenario.__name__}, {points} points"
-        trio.run(partial(compare, work, ours, {"as many runs": (plain, 3)}, rounds=3))
+        ours = partial(trio.to_thread.run_sync, sweep)
+        plain = partial(trio.to_thread.run_sync, run_plainly, scenario, runs)
+        work = f"{scenario.__name__}, depth {options.get('depth', 1)}, {runs} runs"
+        rivals = {"as many plain runs": (plain, 2.5)}
+        trio.run(partial(compare, work, ours, rivals, rounds=3))
+    report("memory after 100,000 runs / after 10,000", memory_growth(100_000), 1.1)

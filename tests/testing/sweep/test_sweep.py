@@ -483,10 +483,8 @@ def test_an_exit_at_max_delay_is_in_time(start):
 def test_with_no_deadline_a_thread_gets_several_times_thread_wait(monkeypatch):
     now = 0
     monkeypatch.setattr(_clock, "time", SimpleNamespace(monotonic=lambda: now))
-    statistics = SimpleNamespace(
-        seconds_to_next_deadline=math.inf, run_sync_soon_queue_size=0
-    )
-    monkeypatch.setattr(_clock, "current_statistics", lambda: statistics)
+    for name in "has_timer", "has_call_from_thread":
+        monkeypatch.setattr(_clock, name, lambda: False)
 
     for busy, patience in ([], 2), ([("thread", math.inf)], 10):
         clock, verdicts = _clock.PatientClock(2, busy.copy), []

@@ -97,6 +97,7 @@ class Choices:
     def __init__(self, plan: Plan, listed: frozenset[Kind]) -> None:
         #: The part of the plan that the run has yet to come to.
         self.pending = {(each.kind, each.point): each.how for each in plan}
+        self._points = {each.point for each in plan}
         self.listed = listed
         self.later: list[Choice] = []
         self.story: list[Event] = []
@@ -104,6 +105,12 @@ class Choices:
         self.disturbed = False
         #: Whether a choice came, but could not be made in the way that was planned.
         self.misfit = False
+
+    def cares_about(self, point: Point) -> bool:
+        """Whether a choice at `point` could be taken or listed. Most cannot."""
+        if self.pending:
+            return point in self._points
+        return bool(self.listed)
 
     def choose(
         self, kind: Kind, point: Point, offer: Sequence[int] = ()

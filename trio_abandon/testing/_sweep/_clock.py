@@ -21,11 +21,12 @@ import trio
 import trio.testing
 from trio.lowlevel import (
     Task,
-    current_statistics,
     spawn_system_task,
     wait_readable,
     wait_writable,
 )
+
+from ._trio_internals import has_call_from_thread, has_timer, io_statistics
 
 #: Real seconds for something that is already on its way to arrive.
 SETTLE = 0.002
@@ -81,13 +82,13 @@ class PatientClock:
                 patience = LAST_CHANCE * self._thread_wait
 
         # Asked last, since a thread that was not busy may have just called in.
-        statistics = current_statistics()
-        if statistics.seconds_to_next_deadline == math.inf:
+        has_call = has_call_from_thread()
+        if not has_timer():
             self.mock.autojump_threshold = _POLL
-            if self._idle_since is None or statistics.run_sync_soon_queue_size:
+            if self._idle_since is None or has_call:
                 self._idle_since = now
             return now - self._idle_since > patience
-        if hold or statistics.run_sync_soon_queue_size:
+        if hold or has_call:
             self.mock.autojump_threshold = _POLL
             try:
                 spawn_system_task(_nothing, name=VETO)
@@ -147,8 +148,8 @@ class IOWaits(trio.abc.SocketFactory):
 
     def busy(self) -> Iterator[tuple[Hashable, float]]:
         """Identify each wait, and say how soon at most it can be answered."""
-        io = current_statistics().io_statistics
-        if sum(getattr(io, name, 0) for name in _COUNTS) <= 1:
+        io = io_statistics()
+        if sum([getattr(io, name, 0) for name in _COUNTS]) <= 1:
             return  # that one is Trio's own wake-up socket
         self.has_waited = True
         waits = {}

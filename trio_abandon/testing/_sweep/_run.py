@@ -1,4 +1,4 @@
-"""One run of a scenario: a fresh Trio run on a thread of its own.
+"""One run of a scenario: a fresh Trio run, on a thread that is not the caller's.
 
 The thread is what lets a sweep outlive a run that never ends. Trio cannot abandon a
 task, so such a run is parked for good, and the caller's thread reports where it was.
@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextvars
 import itertools
+import queue
 import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import trio
@@ -69,17 +71,53 @@ class Subject(Protocol):
         """Show `text` to the user now. Progress is only for a terminal."""
 
 
+class RunThread:
+    """The thread that executes a sweep's runs, one after another.
+
+    Starting a thread for each would cost about as much as a short run does.
+    """
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+
+    def submit(self, job: Job) -> threading.Thread:
+        if self._thread is None:
+            self._jobs = queue.SimpleQueue()
+            self._thread = threading.Thread(
+                target=_serve, args=[self._jobs], name="cancellation sweep", daemon=True
+            )
+            self._thread.start()
+        self._jobs.put(job)
+        return self._thread
+
+    def abandon(self) -> None:
+        """Leave the thread to the run that it has. The next run gets a new one."""
+        self._jobs.put(None)
+        self._thread = None
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._jobs.put(None)
+            self._thread.join()
+
+
+def _serve(jobs: queue.SimpleQueue[Job | None]) -> None:
+    while (job := jobs.get()) is not None:
+        job()
+
+
 _turn = threading.Lock()
 
 
 @contextmanager
-def process_prepared() -> Iterator[None]:
-    """Runs are executed within this, which replaces parts of Trio and of the stdlib.
+def open_run_thread() -> Iterator[RunThread]:
+    """Prepare the process for runs, which replaces parts of Trio and of the stdlib.
 
     So sweeps take turns. That also tells whose worker threads are whose.
     """
-    with _turn, hooks_installed(), watched_openers():
-        yield
+    with _turn, hooks_installed(), watched_openers(), closing(RunThread()) as thread:
+        yield thread
 
 
 class Run(trio.abc.Instrument):
@@ -128,6 +166,7 @@ class Run(trio.abc.Instrument):
         self._check_at = 2 * expected_steps + MAX_TRACED_STEPS
         self._tasks = self.scheduler.tasks
         self._runnable = 0
+        self._was_idle = False
         self._ticks = self._system_steps = 0
         self._given_up = self._watched_to_the_end = False
         self._jobs = itertools.count()
@@ -137,25 +176,21 @@ class Run(trio.abc.Instrument):
 
     # On the caller's thread.
 
-    def execute(self) -> None:
-        thread = threading.Thread(
-            target=contextvars.copy_context().run,
-            args=(self._run,),
-            name="cancellation sweep",
-            daemon=True,
-        )
+    def execute(self, thread: RunThread) -> None:
+        has_ended = False
         self._going.acquire()
         try:
-            thread.start()
-            self._supervise(thread)
+            job = partial(contextvars.copy_context().run, self._run)
+            self._supervise(thread.submit(job))
+            has_ended = self.hang is None
         finally:  # after Ctrl-C too, the run must not go on behind the caller
             self._given_up = True
             self._release_slow_threads()
-        if self.hang is None:
-            thread.join()
-            if self.error is None and not self._watched_to_the_end:
-                # Trio logs an instrument's error and goes on without it.
-                raise RuntimeError("the sweep lost track of a run: see Trio's log")
+            if not has_ended:
+                thread.abandon()
+        if has_ended and self.error is None and not self._watched_to_the_end:
+            # Trio logs an instrument's error and goes on without it.
+            raise RuntimeError("the sweep lost track of a run: see Trio's log")
 
     def _supervise(self, thread: threading.Thread) -> None:
         ticks = -1
@@ -303,14 +338,10 @@ class Run(trio.abc.Instrument):
                 self.scheduler.before_system_step(task)
             return
         self._system_steps = 0
-        self._clock.progressed()
+        if self._was_idle:
+            self._on_waking()
         if self.scheduler.count >= self._check_at:
             self._check_steps()
-        target = self.target
-        if target.cancelled and target.host is not None and self.overdue_at is None:
-            delay = target.time_since_cancel()
-            if exceeds(delay, self._options.max_delay):
-                self.overdue_at = target.waiting_at(self._tasks)
         self.scheduler.before_step(task, progress)
 
     def after_task_step(self, task: Task) -> None:
@@ -325,6 +356,7 @@ class Run(trio.abc.Instrument):
         self._ticks += 1
         if self._runnable:
             return
+        self._was_idle = True
         if self.resources.objects:
             self.resources.close_lost()
         for slow in self._slow_threads:
@@ -334,6 +366,16 @@ class Run(trio.abc.Instrument):
 
     def after_run(self) -> None:
         self._watched_to_the_end = True
+
+    def _on_waking(self) -> None:
+        """One of the scenario's tasks is about to run, and time may have passed."""
+        self._was_idle = False
+        self._clock.progressed()
+        target = self.target
+        if target.cancelled and target.host is not None and self.overdue_at is None:
+            delay = target.time_since_cancel()
+            if exceeds(delay, self._options.max_delay):
+                self.overdue_at = target.waiting_at(self._tasks)
 
     def _check_steps(self) -> None:
         if self.scheduler.count >= self._max_steps:

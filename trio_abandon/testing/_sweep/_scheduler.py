@@ -13,12 +13,12 @@ from collections.abc import Callable
 
 import trio
 import trio.testing
-from trio.lowlevel import Task, current_statistics
+from trio.lowlevel import Task
 
 from .._places import Stack
 from ._choices import Choices, Deviation, Event, Habit, Order, Point
 from ._trial import Target
-from ._trio_internals import Timers, scopes_around
+from ._trio_internals import Timers, has_call_from_thread, scopes_around
 
 _SLEEPS = {id(f.__code__) for f in (trio.sleep, trio.sleep_until, trio.sleep_forever)}
 
@@ -178,6 +178,7 @@ class Scheduler:
         progress.last_ran = self._tick
         progress.runnable = False
         choices, target = self._choices, self._target
+        point = progress.number, progress.steps, 0
         if not (choices.pending or choices.listed):
             return
         if self._doubtful_stall is not None:
@@ -189,7 +190,9 @@ class Scheduler:
         is_new = self._has_woken or bool(choices.pending)
         is_new_to_block = is_new or not self._was_inside
         self._was_inside = target.host is not None and target.contains(task)
-        point = progress.number, progress.steps, 0
+        starts_batch, self._batch_is_new = self._batch_is_new, False
+        if not choices.cares_about(point):
+            return
         if progress.steps:
             moment = "when a task had been woken, but had not yet run"
         else:
@@ -201,11 +204,10 @@ class Scheduler:
             # Once the batch is made up, the tasks that a cancellation wakes must wait
             # for the next one. So this task is sure to run before they can clean up.
             outside = "just before a task outside the block ran"
-            if is_new_to_block or self._batch_is_new:
+            if is_new_to_block or starts_batch:
                 target.at_point_of_block(point, outside, task)
         if is_new and target.token is not None:
             target.at_point_of_token(point, moment, task)
-        self._batch_is_new = False
 
     def after_step(self, task: Task, progress: Progress) -> None:
         self.current = None
@@ -218,10 +220,10 @@ class Scheduler:
         if task is target.host:
             self._was_inside = True
             target.follow_ctrl_c()
-        if not (choices.pending or choices.listed):
+        point = progress.number, progress.steps - 1, 1
+        if not choices.cares_about(point):
             return
 
-        point = progress.number, progress.steps - 1, 1
         if task not in self.tasks:
             moment = "just after a task had ended, while others went on"
         elif progress.runnable:
@@ -243,10 +245,7 @@ class Scheduler:
         self._system_has_work = bool(
             (choices.pending or choices.listed)
             and self.tasks
-            and (
-                task in self._system_tasks
-                or current_statistics().run_sync_soon_queue_size
-            )
+            and (task in self._system_tasks or has_call_from_thread())
         )
         if not self._system_has_work:
             return

@@ -43,7 +43,7 @@ from ._report import (
     warnings_of,
     write_up,
 )
-from ._run import Run, Setup, Subject, in_scenario, process_prepared
+from ._run import Run, Setup, Subject, in_scenario, open_run_thread
 from ._trial import Trial
 
 Scenario: TypeAlias = Callable[[Trial], Awaitable[object]]
@@ -95,7 +95,7 @@ def sweep_cancellation(
     another order, or a `Trial.maybe_fail` raises. The search tries every run with one
     deviation, then every run with two, up to `depth`.
 
-    Each run is a fresh Trio run on a daemon thread and a virtual clock. This function
+    Each run is a fresh Trio run, on a virtual clock and a daemon thread. This function
     blocks meanwhile, and is no checkpoint if called from a Trio task. A long search
     shows its progress on a terminal, and Ctrl-C prints what it has covered.
 
@@ -212,7 +212,7 @@ class Search:
                 " bytecode to find swallowed cancellations"
             )
         try:
-            with process_prepared():
+            with open_run_thread() as self._thread:
                 self._run_plain()
                 if self._options.only is None:
                     self._search()
@@ -427,7 +427,7 @@ class Search:
         for _ in range(2):
             choices = Choices(plan, self._kinds if listing else frozenset())
             run = Run(self._subject, options, choices, habit, self._plain)
-            run.execute()
+            run.execute(self._thread)
             leaks = []
             if self._plain is None:
                 self._usual_leaks = run.resources.usual(options.thread_wait)

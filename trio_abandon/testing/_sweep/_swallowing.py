@@ -294,6 +294,8 @@ class _Trail:
     #: The tasks that it was first and last raised in.
     first_task: object = None
     task: object = None
+    #: Whether it has itself come to the user's code, and not only inside a group.
+    met_user = False
     #: Whether an ``__exit__`` of Trio's or ours has it, and has not passed it on.
     in_trusted_exit = False
     #: Whether it last arrived in Trio or the standard library. Those may keep it: an
@@ -327,6 +329,8 @@ class _Trail:
                 self.wrapped_at = self.wrapped_at or self._clause_in(frame, 0)
             self.carrier, self.task = error, detail[0]
             self.first_task = self.first_task or self.task
+            if error is self.cancelled and not plumbing:
+                self.met_user = True
             self.lines.setdefault(frame, [])
             self.in_plumbing, self.gave_way = plumbing, False
             self.in_trusted_exit = self.replaced = self.replacement_is_inside = False
@@ -403,7 +407,9 @@ class SwallowAnalysis:
         self.erased: list[tuple[str, Stack]] = []
         for trail in trails:
             cancelled = trail.cancelled
-            stack = stack_of(traceback.walk_tb(cancelled.__traceback__))
+            stack = []
+            if trail.met_user:
+                stack = stack_of(traceback.walk_tb(cancelled.__traceback__))
             if stack:
                 self.raised_in.setdefault(id(trail.first_task), stack)
                 if stack not in self.raised_at:

@@ -7,6 +7,7 @@ for it, so any other Trio run in the process goes on as it would have.
 
 from __future__ import annotations
 
+import math
 import random
 import sys
 import threading
@@ -83,6 +84,23 @@ def hooks_installed() -> Iterator[None]:
 
 def _runner() -> Any:
     return _core._run.GLOBAL_RUN_CONTEXT.runner
+
+
+# `trio.lowlevel.current_statistics` answers the next three as well. But they are asked
+# at each jump of the clock, where it would add a third to the cost of a plain run.
+
+
+def has_timer() -> bool:
+    return bool(_runner().deadlines.next_deadline() != math.inf)
+
+
+def has_call_from_thread() -> bool:
+    """Whether a `trio.lowlevel.TrioToken.run_sync_soon` is waiting to be run."""
+    return bool(_runner().entry_queue.size())
+
+
+def io_statistics() -> object:
+    return _runner().io_manager.statistics()
 
 
 class Timers:
