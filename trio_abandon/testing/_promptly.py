@@ -41,8 +41,8 @@ async def assert_cancels_promptly(
 ) -> None:
     """Start ``async_fn(*args)``, cancel it once it blocks, and time its exit.
 
-    It fails if the call ends before it can be cancelled, or more than `within` seconds
-    of Trio's clock afterwards. The call's own error comes out ungrouped.
+    It fails if the call ends before it can be cancelled, or more than ``within``
+    seconds of Trio's clock afterwards. The call's own error comes out ungrouped.
 
     Trio cannot leave a task behind, so this returns only when the call has. If that is
     overdue, any `StuckCall` that it has entered is released. To catch code that may

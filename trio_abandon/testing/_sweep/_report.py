@@ -315,9 +315,10 @@ def _paths(error: BaseException) -> Iterator[list[BaseException]]:
 
 
 def real_errors(error: BaseException) -> list[BaseException]:
-    """The errors in `error`'s groups, but for cancellations that came with them."""
+    """The errors in `error`'s groups, but for interruptions that came with them."""
     errors = [path[-1] for path in _paths(error)]
-    return [e for e in errors if type(e) is not trio.Cancelled] or errors
+    interruptions = trio.Cancelled, KeyboardInterrupt
+    return [e for e in errors if type(e) not in interruptions] or errors
 
 
 def error_stack(error: BaseException) -> Stack:

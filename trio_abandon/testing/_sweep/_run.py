@@ -27,7 +27,7 @@ from ._clock import SETTLE, VETO, IOWaits, PatientClock, exceeds
 from ._options import Options
 from ._resources import Resources, watched_openers
 from ._scheduler import Scheduler
-from ._threads import SlowThread, Workers
+from ._threads import SlowThread, Workers, iterator_steps_as_jobs, only_waits_for_jobs
 from ._trial import Target, Trial
 from ._trio_internals import Job, hooks, hooks_installed
 
@@ -116,7 +116,13 @@ def open_run_thread() -> Iterator[RunThread]:
 
     So sweeps take turns. That also tells whose worker threads are whose.
     """
-    with _turn, hooks_installed(), watched_openers(), closing(RunThread()) as thread:
+    with (
+        _turn,
+        hooks_installed(),
+        iterator_steps_as_jobs(),
+        watched_openers(),
+        closing(RunThread()) as thread,
+    ):
         yield thread
 
 
@@ -141,7 +147,8 @@ class Run(trio.abc.Instrument):
             habit,
             self.target,
             self._wait_for_starting_calls,
-            subject.has_fixtures,
+            has_fixtures=subject.has_fixtures,
+            is_deep=options.depth > 1,
         )
         self.resources = Resources()
         #: Real time outside a debugger, rounded down to a multiple of `MAX_FREEZE`.
@@ -206,7 +213,10 @@ class Run(trio.abc.Instrument):
 
     def used_real_time(self) -> bool:
         """Whether threads or I/O took part, so that a repeat may go differently."""
-        return not self.refused and (self._workers.has_had_work or self._io.has_waited)
+        if self.refused:
+            return False
+        has_waited = self._workers.has_had_work or self._io.has_waited
+        return has_waited or self.scheduler.system_steps > 0
 
     # On the run's thread.
 
@@ -275,6 +285,8 @@ class Run(trio.abc.Instrument):
         yield from self._io.busy()
 
     def _wrap_job(self, job: Job, is_trios: bool) -> Job:
+        if only_waits_for_jobs(job):
+            return job
         started_at, slow = current_stack(), None
         point = (next(self._jobs),)
         if self.choices.choose("slow", point) is not None:

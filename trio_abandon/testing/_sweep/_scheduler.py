@@ -43,7 +43,11 @@ class Progress:
 
 
 class Scheduler:
-    """`before_stall` is called just before the loop is made to stall."""
+    """Follows one run.
+
+    `before_stall` is called just before the loop is made to stall. `is_deep` says that
+    the search puts more than one deviation in a run.
+    """
 
     def __init__(
         self,
@@ -51,12 +55,16 @@ class Scheduler:
         habit: Habit,
         target: Target,
         before_stall: Callable[[], None],
+        *,
         has_fixtures: bool,
+        is_deep: bool,
     ) -> None:
         #: The scenario's task and its descendants, oldest first.
         self.tasks: dict[Task, Progress] = {}
         #: How many steps those have taken.
         self.count = 0
+        #: How many steps of system tasks had something to do.
+        self.system_steps = 0
         #: The progress of the one that is taking a step.
         self.current: Progress | None = None
         #: Each batch that the habit put in order: its forward order, whether the run
@@ -68,6 +76,7 @@ class Scheduler:
         self._target = target
         self._before_stall = before_stall
         self._has_fixtures = has_fixtures
+        self._is_deep = is_deep
         self._may_stall = "stall" in choices.listed or any(
             kind == "stall" for kind, _ in choices.pending
         )
@@ -82,7 +91,6 @@ class Scheduler:
         #: Whether that step was in the block, and so had a point just after it.
         self._was_inside = False
         self._system_tasks: set[Task] = set()
-        self._system_steps = 0
         self._system_has_work = False
         #: A stall that differs from the usual run only if the clock does not jump.
         self._doubtful_stall: tuple[Point, float] | None = None
@@ -90,6 +98,7 @@ class Scheduler:
     def begin(self, main: Task, clock: trio.testing.MockClock) -> None:
         """Call it in the first step of the scenario's task."""
         self.tasks[main] = self.current = Progress(0, main)
+        self.current.last_ran = self._tick
         self._target.numbers[id(main)] = 0
         self._main = main
         self._clock = clock
@@ -184,15 +193,19 @@ class Scheduler:
         if self._doubtful_stall is not None:
             self._settle_stall()
 
+        starts_batch, self._batch_is_new = self._batch_is_new, False
+        follows_inside = self._was_inside
+        self._was_inside = target.host is not None and target.contains(task)
+        if not choices.cares_about(point):
+            return
+
         # If nothing has happened since the point after the last step, this is that
         # point again, and is not listed. But a run that is aiming for it takes it: a
         # thread may have come at another time.
         is_new = self._has_woken or bool(choices.pending)
-        is_new_to_block = is_new or not self._was_inside
-        self._was_inside = target.host is not None and target.contains(task)
-        starts_batch, self._batch_is_new = self._batch_is_new, False
-        if not choices.cares_about(point):
-            return
+        if starts_batch and self._batch_edges_matter():
+            is_new = True
+        is_new_to_block = is_new or not follows_inside
         if progress.steps:
             moment = "when a task had been woken, but had not yet run"
         else:
@@ -230,13 +243,26 @@ class Scheduler:
             moment = "while a task was at a checkpoint"
         else:
             moment = "while a task was blocked"
-        if self._was_inside and target.host is not None:
-            target.at_point_of_block(point, moment, task)
+        if target.host is not None:
+            if self._was_inside:
+                target.at_point_of_block(point, moment, task)
+            elif not self._batch and (choices.pending or self._batch_edges_matter()):
+                outside = "just after a task outside the block ran"
+                target.at_point_of_block(point, outside, task)
         if self.tasks:
             if target.token is not None:
                 target.at_point_of_token(point, moment, task)
             if self._may_stall and not self._batch:
                 self._offer_stall(point)
+
+    def _batch_edges_matter(self) -> bool:
+        """Whether the end of one batch and the start of the next are two points.
+
+        The tasks that a cancellation wakes join the next batch in the first case, and
+        the one after in the second. They run in the same sequence either way, until a
+        second deviation turns a batch, or stalls at its end.
+        """
+        return self._is_deep and len(self.tasks) > 1
 
     def before_system_step(self, task: Task) -> None:
         choices, target = self._choices, self._target
@@ -250,8 +276,8 @@ class Scheduler:
         if not self._system_has_work:
             return
         self._settle_stall()
-        self._system_steps += 1
-        point = self._system_steps, 0
+        self.system_steps += 1
+        point = self.system_steps, 0
         moment = "just before a thread's result or a system task came in"
         if target.host is not None:
             target.at_point_of_block(point, moment, target.host)
@@ -260,7 +286,7 @@ class Scheduler:
     def after_system_step(self) -> None:
         self._tick += 1
         if self._system_has_work and self._may_stall and not self._batch:
-            self._offer_stall((self._system_steps, 1))
+            self._offer_stall((self.system_steps, 1))
         self._system_has_work = False
 
     def _number_by_name(self) -> None:

@@ -13,7 +13,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 from ..._util._checks import call_async, check_callable
 from .._places import Place
@@ -46,8 +46,6 @@ from ._report import (
 from ._run import Run, Setup, Subject, in_scenario, open_run_thread
 from ._trial import Trial
 
-Scenario: TypeAlias = Callable[[Trial], Awaitable[object]]
-
 #: The search saves work by remembering the choices that runs came to, and which runs
 #: would repeat others. It keeps at most this many of each, so its memory is bounded.
 MAX_REMEMBERED = 10_000
@@ -61,7 +59,7 @@ PROGRESS_EVERY = 0.2
 
 
 def sweep_cancellation(
-    scenario: Scenario,
+    scenario: Callable[[Trial], Awaitable[object]],
     *,
     depth: int = 1,
     stalls: bool = False,
@@ -93,7 +91,7 @@ def sweep_cancellation(
     The first run is the plain one. Each other run differs from it by *deviations*: the
     block or `Trial.token` is cancelled at some point, one batch of runnable tasks takes
     another order, or a `Trial.maybe_fail` raises. The search tries every run with one
-    deviation, then every run with two, up to `depth`.
+    deviation, then every run with two, up to ``depth``.
 
     Each run is a fresh Trio run, on a virtual clock and a daemon thread. This function
     blocks meanwhile, and is no checkpoint if called from a Trio task. A long search
@@ -107,7 +105,7 @@ def sweep_cancellation(
         ctrl_c: Add a deviation: `KeyboardInterrupt` is raised at an await of the task
             that is in the block. The scenario may catch it or let it out.
         seed: Decides the random order of tasks that is tried beside the fixed ones.
-        schedules: Try this many random orders, with seeds that count up from `seed`.
+        schedules: Try this many random orders, with seeds that count up from ``seed``.
         only: Try just one run beside the plain one: the text from a bug's ``replay``,
             or n for the nth run with one deviation.
         max_points: Stop after this many runs beside the plain one.
@@ -121,9 +119,9 @@ def sweep_cancellation(
             findings are only warnings.
 
     Raises:
-        CancellationBug: At the first bug, or with `keep_going` at the end. A run that
+        CancellationBug: At the first bug, or with ``keep_going`` at the end. A run that
             never ends is left parked on its thread, with whatever it holds.
-        ValueError: If `only` names no run of this scenario.
+        ValueError: If ``only`` names no run of this scenario.
     """
     __tracebackhide__ = True
     check_callable("scenario", scenario)
@@ -149,7 +147,7 @@ def sweep_cancellation(
 class _ScenarioSubject:
     has_fixtures = False
 
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Callable[[Trial], Awaitable[object]]) -> None:
         self._scenario = scenario
 
     def set_up(self, trial: Trial) -> Setup:
@@ -188,6 +186,7 @@ class Search:
         self._repeats: dict[Plan, int] = {}
         self._has_seen_a_batch = False
 
+        self._depth = options.depth
         #: The level that is being searched, and the last that was completed.
         self._level = self._completed = 0
         self._tried = 0
@@ -254,24 +253,29 @@ class Search:
 
     def _search(self) -> None:
         __tracebackhide__ = True
-        while self._level < self._options.depth:
+        while self._level < self._depth:
             self._level += 1
             tried_before = self._tried
             for plan in self._plans(FORWARD, (), self._level):
                 self._try(FORWARD, plan)
             if self._tried == tried_before:  # no run is long enough for that many
-                self._completed = self._options.depth
+                self._completed = self._depth
                 return
             self._completed = self._level
-
             # What is guaranteed has been done. The other habits go beyond that.
-            if not self._has_seen_a_batch:
-                continue
-            for habit in self._habits[1:] if self._level == 1 else [REVERSED]:
-                if self._level == 1:
-                    self._try(habit, ())
-                for plan in self._plans(habit, (), self._level):
-                    self._try(habit, plan)
+            if self._has_seen_a_batch:
+                self._try_other_habits()
+
+    def _try_other_habits(self) -> None:
+        __tracebackhide__ = True
+        for habit in self._habits[1:] if self._level == 1 else [REVERSED]:
+            plans: Iterable[Plan] = self._plans(habit, (), self._level)
+            if self._level == 1:
+                plans = itertools.chain([()], plans)
+            for plan in plans:
+                if self._bugs and not self._options.keep_going:
+                    return
+                self._try(habit, plan)
 
     def _plans(self, habit: Habit, start: Plan, length: int) -> Iterator[Plan]:
         """Each plan of `length` deviations that begins with `start`."""
@@ -298,7 +302,7 @@ class Search:
 
     def _try(self, habit: Habit, plan: Plan) -> None:
         __tracebackhide__ = True
-        if self._repeats.get(plan, 0) >> self._habits.index(habit) & 1:
+        if self._repeats.get(plan, 0) & (1 << self._habits.index(habit)):
             return
         if self._tried == self._options.max_points:
             self._truncated = True
@@ -307,7 +311,9 @@ class Search:
         run, found = self._attempt(habit, plan, listing=listing)
         self._tried += 1
         later = self._conclude(habit, run, found)
-        if run.choices.followed_plan():
+        if found is not None:  # no other habit need show the same bug again
+            self._note_repeats(plan, -1)
+        elif run.choices.followed_plan():
             self._remember(habit, plan, run, later if listing else None)
         elif run.used_real_time():
             self._outrun += 1
@@ -323,7 +329,11 @@ class Search:
             run, found = self._shrink(run, found)
         self._note_bug(found, run)
         if not self._options.keep_going:
-            raise _Stop
+            # Another habit can find a bug that is several levels down. A smaller one
+            # would be easier to understand, so look on in the levels between.
+            self._depth = min(self._depth, len(run.choices.story) - 1)
+            if habit == FORWARD or self._depth <= self._completed:
+                raise _Stop
         return []
 
     def _remember(
@@ -335,23 +345,24 @@ class Search:
         """
         batches = run.scheduler.batches
         self._has_seen_a_batch |= bool(batches)
-        alike = [habit]
-        if len(self._repeats) < MAX_REMEMBERED:
-            end = len(self._habits) if len(plan) < 2 else 2
-            bits = self._repeats.get(plan, 0)
-            for index in range(self._habits.index(habit) + 1, end):
-                arrange = self._habits[index].start()
-                if all(arrange(a, b) == order for a, b, order in batches):
-                    bits |= 1 << index
-                    alike.append(self._habits[index])
-            if bits:
-                self._repeats[plan] = bits
+        alike, bits = [habit], 0
+        end = len(self._habits) if len(plan) < 2 else 2
+        for index in range(self._habits.index(habit) + 1, end):
+            arrange = self._habits[index].start()
+            if all(arrange(a, b) == order for a, b, order in batches):
+                bits |= 1 << index
+                alike.append(self._habits[index])
+        self._note_repeats(plan, bits)
         if later is not None:
             self._room -= len(later) + 1
             # Only Trio's own two habits go beyond the first level.
             for each in alike:
                 if not plan or each in (FORWARD, REVERSED):
                     self._later[each, plan] = later
+
+    def _note_repeats(self, plan: Plan, bits: int) -> None:
+        if bits and len(self._repeats) < MAX_REMEMBERED:
+            self._repeats[plan] = self._repeats.get(plan, 0) | bits
 
     def _shrink(self, run: Run, found: Finding) -> tuple[Run, Finding]:
         """Tell a failure under another habit with as few changes of order as we can.
@@ -468,6 +479,8 @@ class Search:
         story = run.choices.story
         replay = self._options.replay(to_text(story) if story else "")
         bug = write_up(found, run, replay, self._subject.replay_command(replay))
+        if not self._options.keep_going:
+            self._bugs.clear()  # which can only hold a larger one
         self._bugs.setdefault((bug.kind, bug.filename, bug.lineno), bug)
 
     def _first_bug(self) -> CancellationBug:
@@ -486,7 +499,7 @@ class Search:
         if self._plain is None:
             return "The plain run had not ended."
         if self._options.only is not None:
-            return "No bug in the plain run or in the one that `only` names."
+            return "No bug in the plain run or in the one that was replayed."
         runs = f"{self._tried + 1} runs" if self._tried else "1 run"
         if self._completed:
             covered = f"all with up to {deviations(self._completed)}"

@@ -32,8 +32,9 @@ from .._places import Place, Stack, is_plumbing, is_trusted, stack_of
 ################################################################
 
 _RETURNS = {dis.opmap.get(name) for name in ("RETURN_VALUE", "RETURN_CONST")}
-_CATCH = dis.opmap["PUSH_EXC_INFO"]
-_END_OF_HANDLER = bytes([dis.opmap["COPY"], 3, dis.opmap["POP_EXCEPT"]])
+# PyPy has other instructions. No sweep runs there, but this module is imported.
+_CATCH = dis.opmap.get("PUSH_EXC_INFO", 0)
+_END_OF_HANDLER = bytes([dis.opmap.get("COPY", 0), 3, dis.opmap["POP_EXCEPT"]])
 
 
 def is_returning(frame: FrameType) -> bool:

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -19,11 +20,12 @@ from ..._util._checks import call_sync
 from ...to_thread._calls import _registry
 from ...to_thread._calls._call import Call, current
 from ...to_thread._calls._worker import sleep
+from ...to_thread._streams._iterator import OwnThread, _serve
 from ...to_thread._streams._operation import Operation
 from .._places import Stack, module_of, thread_frames, thread_stack
 from .._stuck import StuckCall, waiters
 from ._clock import SETTLE
-from ._trio_internals import Job
+from ._trio_internals import Job, hooks
 
 _SEARCH = f"{__package__}._search"
 
@@ -168,6 +170,29 @@ class Workers:
             elif modules != [EXECUTOR]:
                 working.append(thread)
         return working
+
+
+@contextmanager
+def iterator_steps_as_jobs() -> Iterator[None]:
+    """A wrapped iterator keeps one thread, so Trio's cache does not see its steps."""
+    owner: Any = OwnThread
+    start = owner.start_soon
+
+    def start_wrapped(self: OwnThread, job: Job, deliver: object) -> None:
+        if hooks.wrap_job is not None:
+            job = hooks.wrap_job(job, False)
+        start(self, job, deliver)
+
+    try:
+        owner.start_soon = start_wrapped
+        yield
+    finally:
+        owner.start_soon = start
+
+
+def only_waits_for_jobs(job: Job) -> bool:
+    """Whether it is the loop that such a thread runs."""
+    return getattr(job, "func", None) is _serve
 
 
 def _is_starting(call: Call) -> bool:

@@ -69,7 +69,7 @@ class Trial:
         return self._target.get_token()
 
     def maybe_fail(self, error: BaseException | type[BaseException]) -> None:
-        """Do nothing, except in runs of their own, where this call raises `error`.
+        """Do nothing, except in runs of their own, where this call raises ``error``.
 
         It is for a test's fakes, on any thread. The scenario must catch the error if
         it expects that to come out. A call that is made only after another deviation,
