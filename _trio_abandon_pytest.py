@@ -122,7 +122,7 @@ def stuck_call(_trio_abandon_stuck_call: StuckCall) -> StuckCall:
 @pytest.fixture
 def no_abandoned_threads(_trio_abandon_stuck_call: StuckCall) -> Iterator[None]:
     """Fail if a call that the test abandoned is still running a second after it."""
-    from trio_abandon.testing._places import render, thread_stack
+    from trio_abandon.testing._stacks import render, thread_stack
     from trio_abandon.testing._sweep._options import THREAD_WAIT
     from trio_abandon.to_thread._calls import _registry
 

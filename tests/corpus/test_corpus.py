@@ -16,7 +16,7 @@ def test_every_record_names_a_scenario():
 
 
 def test_the_manual_lists_every_bug():
-    manual = (ROOT / "docs/testing.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/corpus.md").read_text(encoding="utf-8")
     table = manual.partition("| Library | Bug in |")[2].partition("\n\n")[0]
     assert table.splitlines()[2:] == [
         f"| {bug.library} | {bug.buggy} | {bug.mended} | {bug.effect}"

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field
 from typing import final
 
-from ._frames import Frame
+from .._util._frames import Frame
 from ._text import format_tree, heading
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeAlias
 
-from ._frames import Frame, describe, users_line, worth_showing
+from .._util._frames import Frame, most_telling, without_plumbing
 
 # Deeper nodes show their depth as a number, or the text would grow with its square.
 _MAX_INDENT = 40
@@ -46,14 +46,14 @@ def format_tree(root: Node, brief: bool) -> str:
         group, depth = todo.pop()
         first = group[0]
         if brief:
-            frames, below = [users_line(first.stack)], _fold(_children(group))
+            frames, below = [most_telling(first.stack)], _fold(_children(group))
         else:
-            frames = [*worth_showing(first.stack)]
+            frames = [*(without_plumbing(first.stack) or first.stack[-1:])]
             below = [[child] for child in first.children]
         indent = "  " * min(depth, _MAX_INDENT)
         mark = f"[{depth}] " if depth > _MAX_INDENT else ""
         lines.append(f"{indent}{mark}{heading(group)}")
-        lines += [f"{indent}  {describe(frame)}" for frame in frames if frame]
+        lines += [f"{indent}  {_describe(frame)}" for frame in frames if frame]
         todo += [(each, depth + 1) for each in reversed(below)]
     return "\n".join(lines)
 
@@ -72,6 +72,14 @@ def heading(group: Group) -> str:
     if reasons := _label(node.reason for node in group):
         text += f", reason {reasons}"
     return text
+
+
+def _describe(frame: Frame) -> str:
+    where = f"at {frame.file}:{frame.line} in {frame.function}"
+    text = f"{where}: {source}" if (source := frame.source()) else where
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _label(texts: Iterable[str | None]) -> str:
@@ -107,7 +115,7 @@ def _children(group: Group) -> Iterator[Node]:
 
 def _fold(nodes: Iterable[Node]) -> list[Group]:
     folded = []
-    for alike in _group(nodes, lambda n: (n.kind, n.state, users_line(n.stack))):
+    for alike in _group(nodes, lambda n: (n.kind, n.state, most_telling(n.stack))):
         apart = _group(alike, lambda n: (_pattern(n.name), _pattern(n.reason)))
         folded += apart if len(apart) <= _MAX_LABELS else [alike]
     return folded

@@ -14,9 +14,9 @@ from trio.lowlevel import Task, current_root_task, in_trio_run
 
 from .._cancel._cancellation import reason_text
 from .._scope._inspect import describe_scope, is_subtask
+from .._util._frames import Frame, copy_frame
 from ..to_thread._calls import _registry
 from ..to_thread._calls._call import Call
-from ._frames import Frame, copy_frames
 from ._node import DumpNode
 
 
@@ -83,7 +83,7 @@ def _own_stack(task: Task) -> list[Frame]:
     """The stack of the task that called `dump`, which awaits nothing."""
     stack = []
     for pair in traceback.walk_stack(sys._getframe(1)):
-        stack += copy_frames([pair])
+        stack.append(copy_frame(*pair))
         if pair[0] is task.coro.cr_frame:
             break
     return stack[::-1]
@@ -98,7 +98,7 @@ def _awaited_stack(task: Task) -> list[Frame]:
             if type(pair[0]) is not FrameType:
                 break
             pairs.append(pair)
-    return copy_frames(pairs)
+    return [copy_frame(*pair) for pair in pairs]
 
 
 def _nursery_node(nursery: trio.Nursery) -> DumpNode:
@@ -119,7 +119,8 @@ def _thread_node(call: Call, frame: FrameType | None) -> DumpNode:
     if call.deadline is not None and not call.abandoned:
         now, when = call.deadline
         deadline = max(0.0, when - now())
-    stack = [] if frame is None else copy_frames(traceback.walk_stack(frame))[::-1]
+    pairs = [] if frame is None else traceback.walk_stack(frame)
+    stack = [copy_frame(*pair) for pair in pairs][::-1]
     return DumpNode(
         "thread", _text(call.name), call.status(), deadline, _text(call.reason), stack
     )

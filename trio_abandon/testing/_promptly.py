@@ -21,7 +21,7 @@ from .._util._checks import (
     require_trio,
 )
 from ..to_thread._calls import _registry
-from ._places import render, task_stack
+from ._stacks import render, task_stack
 from ._stuck import StuckCall, overdue
 from ._sweep._clock import exceeds
 

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Literal, NamedTuple, TypeAlias, cast, get_args
 
-from .._places import Stack, most_telling
+from ..._util._frames import most_telling
+from .._stacks import Stack
 
 #: In the order in which the search tries them.
 Kind: TypeAlias = Literal["cancel", "token", "ctrl-c", "fail", "slow", "stall", "order"]
@@ -218,7 +219,7 @@ def fingerprint(story: list[Event]) -> str:
     numbers are left out, so that a replay still fits after an edit elsewhere.
     """
     places = [most_telling(stack) for event in story for _, stack in event.actors]
-    lines = [f"{each.function} {each.source().strip()}" for each in places if each]
+    lines = [f"{each.function} {each.source()}" for each in places if each]
     return f"{zlib.crc32(repr(sorted(lines)).encode()) & 0xFFFF:04x}"
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._util._checks import check_count, check_number, check_type
-from .._places import Stack, is_own
+from ..._util._frames import is_own
+from .._stacks import Stack
 from ._choices import Kind, from_text
 
 MAX_POINTS = 10_000

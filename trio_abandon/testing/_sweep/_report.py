@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, final
 
 import trio
 
-from .._places import Place, Stack, is_backend, is_own, most_telling, render, stack_of
+from ..._util._frames import Frame, is_backend, is_own, most_telling
+from .._stacks import Stack, render, stack_of
 from ._choices import Event
 from ._clock import exceeds
 from ._options import Options
@@ -196,10 +197,10 @@ def _without_bare_sleep(stack: Stack) -> Stack:
     return stack
 
 
-def _is_opening_sleep(place: Place) -> bool:
+def _is_opening_sleep(place: Frame) -> bool:
     if not re.match(r"\s*await [\w.]*(sleep\w*|checkpoint)\(", place.source()):
         return False
-    above = linecache.getline(place.filename, place.lineno - 1).strip()
+    above = linecache.getline(place.file, place.line - 1).strip()
     return above.startswith(("async def ", ") ->")) or above.endswith('"""')
 
 
@@ -236,7 +237,7 @@ def write_up(
     place = most_telling(*found.suspects)
     lines = [f"[{found.kind}] {found.summary}"]
     if place is not None:
-        lines[0] += f" ({os.path.basename(place.filename)}:{place.lineno})"
+        lines[0] += f" ({os.path.basename(place.file)}:{place.line})"
         lines += render([place])
     how = f"Replay it with: {command}"
     details = _story(run) + found.details

@@ -27,7 +27,8 @@ from pathlib import Path
 from types import MethodType
 from typing import Any, NamedTuple
 
-from .._places import Place, Stack, current_stack
+from ..._util._frames import Frame
+from .._stacks import Stack, current_stack
 from ._clock import SETTLE
 
 #: The variable by which the descendants of a subprocess are known once it has ended.
@@ -43,7 +44,7 @@ class Leak(NamedTuple):
     #: Whether nothing refers to it any more. Otherwise a pool or a cache may have it.
     lost: bool
 
-    def key(self) -> tuple[str, Place | None]:
+    def key(self) -> tuple[str, Frame | None]:
         return self.what, self.opened_at[-1] if self.opened_at else None
 
     def describe(self) -> str:

@@ -21,7 +21,8 @@ import trio
 import trio.testing
 from trio.lowlevel import Task, checkpoint, current_task
 
-from .._places import Stack, current_stack, module_of, stack_of, thread_frames
+from ..._util._frames import module_of
+from .._stacks import Stack, current_stack, stack_of, thread_frames
 from ._choices import Choices, Deviation, Event, Habit
 from ._clock import SETTLE, VETO, IOWaits, PatientClock, exceeds
 from ._options import Options

@@ -15,7 +15,7 @@ import trio
 import trio.testing
 from trio.lowlevel import Task
 
-from .._places import Stack
+from .._stacks import Stack
 from ._choices import Choices, Deviation, Event, Habit, Order, Point
 from ._trial import Target
 from ._trio_internals import Timers, has_call_from_thread, scopes_around

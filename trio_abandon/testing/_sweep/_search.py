@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 from ..._util._checks import call_async, check_callable
-from .._places import Place
+from ..._util._frames import Frame
 from ._choices import (
     FORWARD,
     KINDS,
@@ -195,8 +195,8 @@ class Search:
         self._outrun = self._missed = 0
         self._truncated = self._delivered = False
         #: The timeouts and the calls of `maybe_fail`, and whether each was ever tried.
-        self._timeouts: dict[Place, bool] = {}
-        self._failures: dict[Place, bool] = {}
+        self._timeouts: dict[Frame, bool] = {}
+        self._failures: dict[Frame, bool] = {}
         self._warnings: dict[str, None] = {}
         self._bugs: dict[object, CancellationBug] = {}
 

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import dis
 import inspect
+import linecache
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -25,7 +26,8 @@ import trio
 from trio.lowlevel import current_task, in_trio_task
 
 from ..._cancel._errors import is_cancellation
-from .._places import Place, Stack, is_plumbing, is_trusted, stack_of
+from ..._util._frames import Frame
+from .._stacks import Stack, is_hidden, is_trusted, stack_of
 
 ################################################################
 # What a frame's position says about its handlers
@@ -138,7 +140,7 @@ class Tracer:
         """Trace frames that are running already, and so will make no "call" event."""
         frame: FrameType | None = innermost
         while frame is not None:
-            if is_plumbing(frame) == plumbing:
+            if is_hidden(frame) == plumbing:
                 if frame.f_trace is None:
                     frame.f_trace_lines = False
                 frame.f_trace = _both(self._on_event, frame.f_trace)
@@ -172,16 +174,16 @@ class Tracer:
             caller = frame.f_back
             if caller is None or id(caller.f_code) in _CONDUITS:
                 return None
-            if not self._traces_plumbing and is_plumbing(frame):
+            if not self._traces_plumbing and is_hidden(frame):
                 return None
             self._note_exit(frame, caller)
         elif (
             not code.co_flags & _SUSPENDS
             or id(code) in _CONDUITS
-            or (not self._traces_plumbing and is_plumbing(frame))
+            or (not self._traces_plumbing and is_hidden(frame))
         ):
             return None
-        frame.f_trace_lines = sys.exception() is not None and not is_plumbing(frame)
+        frame.f_trace_lines = sys.exception() is not None and not is_hidden(frame)
         return self._on_event
 
     def _note_exit(self, frame: FrameType, caller: FrameType) -> None:
@@ -207,7 +209,7 @@ class Tracer:
 
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "line":
-            if self._other is not None and is_plumbing(frame):
+            if self._other is not None and is_hidden(frame):
                 return  # only the other tracer asked for these lines
             if is_catching(frame):
                 self._catching = frame
@@ -225,7 +227,7 @@ class Tracer:
                 self._handling.pop(frame, None)
                 task = current_task() if in_trio_task() else None
                 self._events.append(("raised", frame, arg[1], (task, sys.exception())))
-                if not is_plumbing(frame):
+                if not is_hidden(frame):
                     frame.f_trace_lines = True
                     if not self._traces_plumbing:
                         self._traces_plumbing = True
@@ -367,7 +369,7 @@ class _Trail:
         if self.wrapped_at:
             return self.wrapped_at
         for frame, lineno in traceback.walk_tb(self.carrier.__traceback__):
-            if not is_plumbing(frame):
+            if not is_hidden(frame):
                 return self._clause_in(frame, lineno)
         return []
 
@@ -376,16 +378,15 @@ class _Trail:
         return [_clause(stack_of((frame, line) for line in lines))]
 
 
-def _clause(ran: Stack) -> Place:
+def _clause(ran: Stack) -> Frame:
     """Find the ``except`` around the last of these lines, or else give that line."""
 
-    def depth(place: Place) -> int:
-        return len(place.source()) - len(place.source().lstrip())
+    def depth(place: Frame) -> int:
+        line = linecache.getline(place.file, place.line)
+        return len(line) - len(line.lstrip())
 
     for place in reversed(ran):
-        if place.source().lstrip().startswith("except") and depth(place) < depth(
-            ran[-1]
-        ):
+        if place.source().startswith("except") and depth(place) < depth(ran[-1]):
             return place
     return ran[-1]
 
@@ -485,7 +486,7 @@ class _Follower:
             self._note_interruption(handled, carried)
         if kind != "handling" and self._interrupted:
             self._note_going_on(error)
-        plumbing = is_plumbing(frame)
+        plumbing = is_hidden(frame)
         for trail in carried:
             trail.follow(event, plumbing)
 

@@ -17,12 +17,13 @@ from trio.lowlevel import Task
 
 from ..._cancel._latch import Latch
 from ..._util._checks import call_sync
+from ..._util._frames import module_of
 from ...to_thread._calls import _registry
 from ...to_thread._calls._call import Call, current
 from ...to_thread._calls._worker import sleep
 from ...to_thread._streams._iterator import OwnThread, _serve
 from ...to_thread._streams._operation import Operation
-from .._places import Stack, module_of, thread_frames, thread_stack
+from .._stacks import Stack, thread_frames, thread_stack
 from .._stuck import StuckCall, waiters
 from ._clock import SETTLE
 from ._trio_internals import Job, hooks

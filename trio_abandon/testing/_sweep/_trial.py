@@ -14,15 +14,13 @@ from trio.lowlevel import Task, current_task, in_trio_run, in_trio_task
 
 from ..._cancel._token import CancelToken
 from ..._util._errors import safe_repr
-from .._places import (
-    Place,
+from ..._util._frames import Frame, copy_frame, is_own
+from .._stacks import (
     Stack,
     current_stack,
     frames_of,
-    is_own,
-    is_plumbing,
+    is_hidden,
     is_trusted,
-    place_of,
     stack_of,
     task_stack,
     thread_frames,
@@ -107,9 +105,9 @@ class Target:
         #: The await at which the latest Ctrl-C was raised.
         self.interrupted_at: Stack = []
         #: The lines that call `maybe_fail`, and whether each raised.
-        self.failures: dict[Place, bool] = {}
+        self.failures: dict[Frame, bool] = {}
         #: The timeouts that the user's code set in the block, and whether each fired.
-        self.timeouts: dict[Place, bool] = {}
+        self.timeouts: dict[Frame, bool] = {}
         #: The cancel scope of the block, and the task that entered it.
         self.scope = trio.CancelScope()
         self.entered_by: Task | None = None
@@ -122,7 +120,7 @@ class Target:
         self._ctrl_c: CtrlC | None = None
         self._awaits_ctrl_c = False
         self._failure_calls = itertools.count()
-        self._timeout_places: dict[trio.CancelScope, Place] = {}
+        self._timeout_places: dict[trio.CancelScope, Frame] = {}
 
     # The block.
 
@@ -239,7 +237,7 @@ class Target:
 
     def should_fail(self, error_type: type[BaseException], caller: FrameType) -> bool:
         point = (next(self._failure_calls),)
-        place = place_of(caller, caller.f_lineno)
+        place = copy_frame(caller, caller.f_lineno)
         if self._choices.choose("fail", point) is None:
             self.failures.setdefault(place, False)
             return False
@@ -256,8 +254,8 @@ class Target:
         if self.host is None or not in_trio_task() or not self.contains(current_task()):
             return
         while (caller := frame.f_back) is not None:
-            if not is_plumbing(caller):
-                place = place_of(caller, caller.f_lineno)
+            if not is_hidden(caller):
+                place = copy_frame(caller, caller.f_lineno)
                 if is_own(place):
                     if _sets_a_timeout(frame):
                         place = self._timeout_places.setdefault(scope, place)
