@@ -258,3 +258,34 @@ def test_a_search_that_is_cut_short_has_completed_what_it_says(enumerate_logs):
     report, logs = sweep_logs(0, depth=2, max_points=5)
     assert str(report).startswith("No bug in 6 runs: the plain one, and only some")
     assert "Depth 0 was completed." in str(report)
+
+
+def orders_of(count):
+    async def scenario(trial):
+        async def work(number):
+            order.append(number)
+
+        order = []
+        with trial.cancellable():
+            async with trio.open_nursery() as nursery:
+                for number in range(count):
+                    nursery.start_soon(work, number)
+        orders.add(tuple(order))
+
+    orders = set()
+    return str(sweep_cancellation(scenario)), orders
+
+
+@pytest.mark.usefixtures("only_the_guarantee")
+def test_a_small_batch_takes_every_order():
+    summary, orders = orders_of(4)
+    assert orders == set(itertools.permutations(range(4)))
+    assert "only some" not in summary
+
+
+@pytest.mark.usefixtures("only_the_guarantee")
+def test_a_large_batch_has_any_three_tasks_in_every_order_and_the_report_says_so():
+    summary, orders = orders_of(6)
+    triples = {each for order in orders for each in itertools.combinations(order, 3)}
+    assert triples == set(itertools.permutations(range(6), 3))
+    assert "Batches of more than 4 tasks took only some of their orders." in summary

@@ -4,10 +4,12 @@ import builtins
 import io
 import operator
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import zipfile
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -17,6 +19,7 @@ import trio
 
 from trio_abandon import to_thread
 from trio_abandon.testing import sweep_cancellation
+from trio_abandon.testing._sweep import _resources
 
 from ...helpers import PATIENCE, posix_only
 from .tools import assert_replays, blamed, bug_in, module
@@ -54,6 +57,22 @@ async def temporary_file():
     return tempfile.TemporaryFile().close
 
 
+async def named_temporary_file():
+    return tempfile.NamedTemporaryFile().close
+
+
+async def spooled_file():
+    return tempfile.SpooledTemporaryFile().close
+
+
+async def temporary_directory():
+    return tempfile.TemporaryDirectory().cleanup
+
+
+async def archive():
+    return zipfile.ZipFile(os.devnull, "w").close
+
+
 async def descriptor():
     descriptors.append(os.open(__file__, os.O_RDONLY))
     return lambda: os.close(descriptors.pop())
@@ -79,6 +98,10 @@ async def process():
         (trio_file, "a file was left open"),
         (file_from_a_worker, "a file was left open"),
         (temporary_file, "a file was left open"),
+        (named_temporary_file, "a file was left open"),
+        (spooled_file, "a file was left open"),
+        (temporary_directory, "a temporary directory was not removed"),
+        (archive, "a file was left open"),
         (descriptor, "a file descriptor was left open"),
         (pipe, "a file descriptor was left open"),
         (process, "a subprocess was never waited for"),
@@ -126,6 +149,31 @@ def test_a_subprocess_that_nobody_has_any_more_is_ended():
     assert "open_process" in blamed(bug)
     with pytest.raises(ProcessLookupError):
         os.kill(pids[-1], 0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists the orphans")
+@pytest.mark.parametrize("own_session", [False, True])
+def test_what_a_subprocess_started_and_left_behind(own_session):
+    async def scenario(trial, fixed=False):
+        command = "sleep 60 & echo $!; wait"
+        options = {"stdout": subprocess.PIPE, "start_new_session": own_session}
+        with subprocess.Popen(command, shell=True, **options) as shell:
+            pids.append(int(shell.stdout.readline()))
+            with trial.cancellable() as block:
+                await trio.sleep(1)
+            if fixed or not block.cancelled_caught:
+                os.kill(pids[-1], signal.SIGKILL)
+            shell.kill()
+
+    pids = []
+    bug = bug_in(scenario, thread_wait=0.3)
+    assert "processes that it had started still ran" in str(bug).splitlines()[0]
+    assert "subprocess.Popen" in blamed(bug)
+    assert sweep_cancellation(partial(scenario, fixed=True), thread_wait=PATIENCE)
+    for pid in pids:
+        status = _resources._status_of(pid)
+        assert status is None or status.has_ended
 
 
 def test_a_socket_that_a_child_task_of_trios_opens():

@@ -32,7 +32,7 @@ from .tools import concerns
 def sweep(scenario, schedules=1):
     report = sweep_cancellation(scenario, schedules=schedules, thread_wait=PATIENCE)
     assert concerns(report) == []
-    assert report.points >= 9
+    assert report.points >= 8
 
 
 class Values:

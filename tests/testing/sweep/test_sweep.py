@@ -442,7 +442,7 @@ def test_a_report_points_past_installed_packages(tmp_path):
         assert not block.cancelled_caught
 
     bug = bug_in(scenario, only=4)
-    assert blamed(bug) == "assert not block.cancelled_caught"
+    assert blamed(bug) == "async with trio.open_nursery() as nursery:"
     assert "[2 more frames in installed packages]" in str(bug)
     assert f'File "{filename}", line 4, in d' in str(bug)
 

@@ -7,6 +7,7 @@ run never deviates. Any other run is named by its *plan*, the deviations that it
 
 from __future__ import annotations
 
+import itertools
 import random
 import re
 import zlib
@@ -63,14 +64,23 @@ class Choice(NamedTuple):
         return (Deviation(self.kind, self.point, how) for how in ways)
 
 
-def _other_orders(usual: Order) -> Iterator[Order]:
-    """The reverse, and each order with one task moved to the front or to the back.
+#: A batch of up to this many tasks is tried in every order.
+MAX_PERMUTED = 4
 
-    That puts any three tasks in each of their six orders, at a cost that grows with
-    the number of tasks and not with its factorial.
+
+def _other_orders(usual: Order) -> Iterator[Order]:
+    """First the reverse, which is Trio's own other order, and then the rest.
+
+    A large batch has too many. There each task is moved to the front and to the back,
+    which with the reverse puts any three tasks in each of their six orders.
     """
-    yield usual[::-1]
-    if len(usual) > 2:
+    reverse = usual[::-1]
+    yield reverse
+    if len(usual) <= MAX_PERMUTED:
+        for order in itertools.permutations(usual):
+            if order not in (usual, reverse):
+                yield order
+    else:
         for index in range(1, len(usual)):
             yield usual[index], *usual[:index], *usual[index + 1 :]
         for index in range(len(usual) - 1):

@@ -20,6 +20,7 @@ from ..._util._frames import Frame
 from ._choices import (
     FORWARD,
     KINDS,
+    MAX_PERMUTED,
     REVERSED,
     Choice,
     Choices,
@@ -184,7 +185,8 @@ class Search:
         self._room = MAX_REMEMBERED
         #: For a plan, a bit for each habit under which it would repeat an earlier run.
         self._repeats: dict[Plan, int] = {}
-        self._has_seen_a_batch = False
+        #: The most tasks that were runnable at once, if ever more than one was.
+        self._largest_batch = 0
 
         self._depth = options.depth
         #: The level that is being searched, and the last that was completed.
@@ -263,7 +265,7 @@ class Search:
                 return
             self._completed = self._level
             # What is guaranteed has been done. The other habits go beyond that.
-            if self._has_seen_a_batch:
+            if self._largest_batch:
                 self._try_other_habits()
 
     def _try_other_habits(self) -> None:
@@ -344,7 +346,8 @@ class Search:
         A habit that would have put each batch in the same order gives the same run.
         """
         batches = run.scheduler.batches
-        self._has_seen_a_batch |= bool(batches)
+        for forward, _, _ in batches:
+            self._largest_batch = max(self._largest_batch, len(forward))
         alike, bits = [habit], 0
         end = len(self._habits) if len(plan) < 2 else 2
         for index in range(self._habits.index(habit) + 1, end):
@@ -509,7 +512,13 @@ class Search:
             covered += f", and only some with {deviations(self._level)}"
         if lost := self._outrun + self._missed:
             covered += f", but for {lost} that never came to their point"
-        return f"No bug in {runs}: {covered}."
+        summary = f"No bug in {runs}: {covered}."
+        if self._largest_batch > MAX_PERMUTED:
+            summary += (
+                f" Batches of more than {MAX_PERMUTED} tasks took only some of their"
+                " orders."
+            )
+        return summary
 
     def _report(self) -> SweepReport:
         warnings = list(self._warnings)
