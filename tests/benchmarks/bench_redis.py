@@ -15,6 +15,7 @@ import trio
 
 from trio_abandon.redis import SharedRateLimiter, open_shared_tokens
 
+from ..redis.test_processes import QUOTAS, start_workers, use_the_quota
 from ..servers import serving
 from .harness import compare, report
 
@@ -96,11 +97,21 @@ async def dead_waiters(client):
     report("tokens lost to 50 dead waiters / their own", lost / 50, 1.01)
 
 
+async def eight_processes(url):
+    with start_workers(url, ["right"] * 7 + ["wrong"]) as workers:
+        for number, (tight, *quota) in enumerate(QUOTAS):
+            provider = await use_the_quota(workers, f"quota{number}", *quota)
+            work = f"{tight} left unused by 8 processes that estimate {quota[-1]}"
+            unused = 1 - provider.share_used(tight)
+            report(work, unused, 0.1, note=f"{provider.refused} 429s")
+
+
 async def run(url):
     async with coredis.Redis.from_url(url) as client:
         await acquire(client, url)
         await cancel(client, url)
         await dead_waiters(client)
+    await eight_processes(url)
 
 
 def main():

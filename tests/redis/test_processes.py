@@ -90,33 +90,38 @@ class Provider:
         return self.used[name] / (self.rates[name] * (self.SECONDS - 1))
 
 
-# A request uses about 100 tokens, so the first estimates end in refunds, and the last
-# in debts.
-@pytest.mark.parametrize(
-    ("tight", "requests", "tokens", "estimate"),
-    [
-        ("requests", 50, 50_000, 400),
-        ("tokens", 200, 8000, 400),
-        ("tokens", 200, 8000, 50),
-    ],
-)
-async def test_no_429_and_the_quota_is_used(
-    workers, key, nursery, tight, requests, tokens, estimate
-):
+# The limit that is tight, the two rates, and the estimate. A request uses about 100
+# tokens, so the first estimates end in refunds, and the last in debts.
+QUOTAS = [
+    ("requests", 50, 50_000, 400),
+    ("tokens", 200, 8000, 400),
+    ("tokens", 200, 8000, 50),
+]
+
+
+async def use_the_quota(workers, key, requests, tokens, estimate):
+    """Have all workers call a provider as fast as they may, and return the provider."""
     provider = Provider(requests=requests, tokens=tokens)
-    serve = functools.partial(trio.serve_tcp, provider.serve, 0, host="127.0.0.1")
-    [listener] = await nursery.start(serve)
     limits = {"key": key, "rate": requests, "burst": requests / 2}
     limits["also"] = {"tokens": (tokens, tokens / 2)}
-    for worker in workers:
-        begin(
-            worker, limits, "call_provider", listener.socket.getsockname()[1], estimate
-        )
-    for worker in workers:
-        await finish(worker)
-    print(f"{provider.share_used(tight):.1%} of the {tight}")
+    async with trio.open_nursery() as nursery:
+        serve = functools.partial(trio.serve_tcp, provider.serve, 0, host="127.0.0.1")
+        [listener] = await nursery.start(serve)
+        port = listener.socket.getsockname()[1]
+        for worker in workers:
+            begin(worker, limits, "call_provider", port, estimate)
+        for worker in workers:
+            await finish(worker)
+        nursery.cancel_scope.cancel()
+    return provider
+
+
+@pytest.mark.parametrize(("tight", "requests", "tokens", "estimate"), QUOTAS)
+async def test_no_429(workers, key, tight, requests, tokens, estimate):
+    provider = await use_the_quota(workers, key, requests, tokens, estimate)
     assert provider.refused == 0
-    assert provider.share_used(tight) >= 0.9
+    # How much is used depends on the machine's load, so `bench_redis` measures that.
+    assert provider.share_used(tight) > 0
 
 
 async def test_one_pause_holds_those_who_wait_and_those_who_come(workers, client, key):
