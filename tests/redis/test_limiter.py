@@ -60,6 +60,36 @@ async def test_waiters_do_not_poll(redis_server, key):
         assert client.scripts <= 3
 
 
+async def test_asking_again_does_not_read_a_long_queue(client, key):
+    async def tickets_read():
+        return (await client.info("commandstats"))["cmdstat_hget"]["calls"]
+
+    limiter = SharedRateLimiter(client, key, 0.01)
+    await limiter.acquire()
+    for number in range(300):
+        await limiter._call("acquire", id=f"other:{number}", costs={"cost": 1})
+    await limiter.pause(5100)
+    before = await tickets_read()
+    _, wait, *_ = await limiter._call("acquire", id="other:250", costs={"cost": 1})
+    assert await tickets_read() - before < 100
+    assert float(wait) == pytest.approx(5100 + 250 / 0.01, abs=PATIENCE)
+
+
+async def test_a_long_queue_of_uneven_costs_is_served_after_a_pause(client, key):
+    limiter = SharedRateLimiter(client, key, NEVER, burst=1000)
+    await limiter.acquire(1000)
+    with trio.fail_after(PATIENCE):
+        async with trio.open_nursery() as nursery:
+            for cost in [1] * 100 + [30] * 30:
+                nursery.start_soon(limiter.acquire, cost)
+            await until_queued(client, key, 130)
+            await limiter.pause(0.3)
+            await limiter.refund(1000)
+            for alarm in _limiter._Inbox.of(client).alarms.values():
+                alarm.set(0)  # as when a pause outlasts the wait that each was told
+    assert await tokens_left(client, key, 1000) == 0
+
+
 async def test_a_waiter_behind_a_dead_one_does_not_poll(redis_server, key):
     async with coredis.Redis.from_url(redis_server) as dying:
         limiter = SharedRateLimiter(dying, key, 1000, burst=1000)

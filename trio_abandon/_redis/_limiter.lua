@@ -14,6 +14,9 @@ local call = cjson.decode(ARGV[2])
 -- Seconds, about five steps of a float that holds today's time.
 local ROUNDING = 1e-6
 
+-- The tickets that are read at a time.
+local PAGE = 64
+
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
 
@@ -161,7 +164,7 @@ end
 -- sleep through a refund, so tell the first ticket of one other process too.
 local function wake_front()
     local amounts, first_inbox = {}, nil
-    for _, id in ipairs(redis.call('ZRANGE', QUEUE, 0, 63)) do
+    for _, id in ipairs(redis.call('ZRANGE', QUEUE, 0, PAGE - 1)) do
         local ticket = get_ticket(id)
         if ticket then
             add_to(amounts, ticket.costs)
@@ -195,19 +198,34 @@ local function give_receipt(id)
 end
 
 -- What a call that arrived at `arrived` needs: its own costs, and all before it.
+--
+-- After a long pause, thousands of waiters ask again, and reading the whole queue for each
+-- would hold the server up. So we stop once it is clear that the call must wait. The
+-- result is then too low, and a second one fills in the unread tickets at their average.
 local function amounts_up_to(arrived)
+    if arrived == now then
+        local amounts = queued_amounts()
+        add_to(amounts, call.costs)
+        return amounts, amounts
+    end
     local amounts = {}
-    if arrived ~= now then
-        for _, id in ipairs(
-            redis.call('ZRANGEBYSCORE', QUEUE, '-inf', '(' .. exact(arrived))
-        ) do
+    add_to(amounts, call.costs)
+    local ahead = redis.call('ZCOUNT', QUEUE, '-inf', '(' .. exact(arrived))
+    for first = 0, ahead - 1, PAGE do
+        if first > 0 and time_to_pay(amounts, now) > now then
+            local share = ahead / redis.call('ZCARD', QUEUE)
+            local likely = {}
+            for name, bucket in pairs(buckets) do
+                likely[name] = share * bucket.queued + (call.costs[name] or 0)
+            end
+            return amounts, likely
+        end
+        local last = math.min(first + PAGE, ahead) - 1
+        for _, id in ipairs(redis.call('ZRANGE', QUEUE, first, last)) do
             add_to(amounts, (get_ticket(id) or {costs = {}}).costs)
         end
-    else
-        amounts = queued_amounts()
     end
-    add_to(amounts, call.costs)
-    return amounts
+    return amounts, amounts
 end
 
 -- For how long this call's turn is held. A live process can miss one too, being busy or
@@ -243,7 +261,7 @@ function actions.acquire(front_turn_ends)
     end
     local ticket = get_ticket(call.id)
     local arrived = tonumber(redis.call('ZSCORE', QUEUE, call.id) or call.arrived) or now
-    local amounts = amounts_up_to(arrived)
+    local amounts, likely_amounts = amounts_up_to(arrived)
     local turn = time_to_pay(amounts, now)
     if turn <= now then
         dequeue(call.id)
@@ -269,11 +287,15 @@ function actions.acquire(front_turn_ends)
         ticket = {costs = call.costs, hold = hold_for_call(), give_up = give_up}
         enqueue(call.id, ticket, arrived)
     end
+    -- An average only sets the alarm, and never grants or refuses. If it is too early, the
+    -- call asks again. If it is too late, `wake_front` tells it in time.
+    turn = math.max(turn, time_to_pay(likely_amounts, now))
     if not fits_in_buckets(amounts) and front_id() ~= call.id then
         -- It cannot go before the front has, so need not ask again until that has paid,
         -- which `wake_front` will tell, or has missed its turn.
-        turn = math.min(math.max(turn, front_turn_ends), give_up or math.huge)
+        turn = math.max(turn, front_turn_ends)
     end
+    turn = math.min(turn, give_up or math.huge)
     return {2, exact(turn - now), exact(arrived), exact(ticket.hold)}
 end
 
