@@ -116,8 +116,10 @@ def install(session):
     [wheel], [sdist] = (outside.glob(f"dist/*{end}") for end in [".whl", ".tar.gz"])
     with session.chdir(outside):
         for url in [wheel.as_uri(), sdist.as_uri(), f"git+{ROOT.as_uri()}"]:
-            session.install("--force-reinstall", f"trio_abandon[gateway] @ {url}")
+            session.install("--force-reinstall", f"trio_abandon[gateway,redis] @ {url}")
             session.run("python", "-I", "-W", "error", program, silent=True)
+            # The import reads a Lua script, which must have been packaged.
+            session.run("python", "-I", "-c", "import trio_abandon.redis")
 
 
 @nox.session

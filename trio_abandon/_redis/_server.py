@@ -23,7 +23,7 @@ T = TypeVar("T")
 Client: TypeAlias = "coredis.Redis[Any] | coredis.RedisCluster[Any]"
 
 # Every key and channel starts with this. The number is the version of the stored
-# format, which docs/processes.md describes.
+# format, which docs/redis.md describes.
 NAMESPACE = "trio_abandon:1"
 
 # The most characters in a key, a prefix or a bucket's name.
