@@ -63,7 +63,7 @@ async def test_refusals_that_keep_following_hedges_pause_them_for_a_minute(
 ):
     caplog.set_level("INFO", "trio_abandon")
     rounds = await rounds_hedged(scripted, refusal, rounds=11)
-    assert caplog.text.count("pauses its hedger for 60 s") == 2
+    assert caplog.text.count("sends no hedges for 60 s") == 2
     assert rounds == [True] * 6 + [False, False, True, False, False]
 
 

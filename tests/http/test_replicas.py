@@ -260,6 +260,34 @@ async def test_a_replica_that_refuses_to_connect_costs_no_call(
     assert collections.Counter(client.seen)[B] < 12
 
 
+async def test_hedges_that_crowd_calls_out_stop_for_a_minute_but_failovers_go_on(
+    fleet, autojump_clock
+):
+    async def handler(request, origin):
+        if request.url.path == "/full":
+            return 429
+        if request.url.path == "/down once":
+            return 503 if len(client.seen) == 1 else 200
+        await trio.sleep(2)
+        return 200
+
+    async def attempts_at(path):
+        client.seen.clear()
+        await client.get(path)
+        return len(client.seen)
+
+    client = fleet(handler, hedger=Hedger(delay=1, budget=1))
+    for _ in range(6):
+        async with trio.open_nursery() as nursery:
+            for _ in range(2):
+                nursery.start_soon(client.get, "/slow")
+            await trio.sleep(1.5)
+            await client.get("/full")
+    assert [await attempts_at(path) for path in ("/slow", "/down once")] == [1, 2]
+    await trio.sleep(60)
+    assert await attempts_at("/slow") == 2
+
+
 async def test_the_targets_can_change(httpx, fleet):
     async def handler(request, origin):
         if origin == B:

@@ -9,14 +9,16 @@ attempt is addressed to its replica in full: the connection, the TLS name and ``
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from .._resilience._hedge import NoMoreAttempts
 from .._resilience._replicas import Replicas
+from .._util._clock import Moment
 from .._util._errors import safe_repr
 from ._exchange import Exchange, Unavailable, as_stream
-from ._overload import forbids_retry, pause_asked_for
+from ._overload import MAX_PAUSE, CrowdingWatch, forbids_retry, pause_asked_for
 from ._pool import TracedRequest
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -48,6 +50,8 @@ class Origins:
     def __init__(self, httpx: ModuleType, replicas: Replicas[Any]) -> None:
         self.replicas = replicas
         self._httpx = httpx
+        self._crowding = CrowdingWatch(replicas._hedger)
+        self._crowded_at: Moment | None = None
         self._read_targets()
 
     def _read_targets(self) -> None:
@@ -84,6 +88,19 @@ class Origins:
         # The targets may have changed since this attempt's call began.
         return self._by_target.get(target) or self._parse(target)
 
+    async def run(self, exchange: ReplicaExchange) -> Any:
+        """Run ``exchange`` as a call of the replicas, and return its response."""
+        # Pausing the hedger would stop the failovers too, and a crowded fleet needs
+        # them to get past a server that is down.
+        crowded = self._crowded_at is not None and self._crowded_at.age() < MAX_PAUSE
+        hedge = exchange.repeatable and not crowded
+        response = await exchange.run(partial(self.replicas._run, hedge=hedge))
+        # Only the outcome counts. A refusal that another replica made up for is that
+        # one replica's trouble, and must not stop the hedges to the others.
+        if self._crowding.blames_hedges(response):
+            self._crowded_at = Moment()
+        return response
+
 
 class ReplicaExchange(Exchange):
     """An exchange whose attempts each go to another replica.
@@ -102,7 +119,7 @@ class ReplicaExchange(Exchange):
     ) -> None:
         super().__init__(httpx, new_request, send)
         self._origins = origins
-        self._repeatable = repeatable
+        self.repeatable = repeatable
 
     async def _send_to(self, target: object, request: TracedRequest) -> Any:
         copy = request.copy
@@ -143,13 +160,13 @@ class ReplicaExchange(Exchange):
             failure: type[Exception] | None = Unavailable
         else:
             # Before an extra attempt that is not repeatable, nothing was sent.
-            failure = super()._failure_of(response, is_extra and self._repeatable)
-        if failure is Unavailable and not self._repeatable:
+            failure = super()._failure_of(response, is_extra and self.repeatable)
+        if failure is Unavailable and not self.repeatable:
             return NoMoreAttempts
         return failure
 
     def _may_repeat(self, request: TracedRequest, error: Exception) -> bool:
-        if self._repeatable:
+        if self.repeatable:
             return True
         # The error alone is no proof. A transport under us may have sent the request,
         # lost the connection, and failed to connect for its own second try.

@@ -65,7 +65,7 @@ _FORGIVEN_PER_CALL = 1 / 250
 
 
 class CrowdingWatch:
-    """Pauses a hedger whose hedges crowd other calls out.
+    """Notices when hedges crowd other calls out.
 
     At a service that limits concurrency, a hedge takes a place that another call's
     first attempt then lacks. That call fails, though without hedging it would not have.
@@ -77,18 +77,22 @@ class CrowdingWatch:
         self._calls = self._hedges = 0  # the hedger's counts at the last strike
         self._strikes = 0.0
 
-    def note_refusal(self) -> None:
-        """The service has said that it has too many requests."""
+    def blames_hedges(self, response: Any) -> bool:
+        """Take in a response. True if hedges are to stop for `MAX_PAUSE`."""
+        # A bare 503 tells of a replica that is down, and not of too many requests.
+        if response.status_code not in (429, 529) and not pause_asked_for(response):
+            return False
         now = self._hedger.statistics()
         if now.hedges == self._hedges or now.running < 2:
-            return  # no new hedge, or no other call whose hedge could be to blame
+            return False  # no new hedge, or no other call whose hedge could be to blame
         forgiven = _FORGIVEN_PER_CALL * (now.calls - self._calls)
         self._calls, self._hedges = now.calls, now.hedges
         self._strikes = min(max(self._strikes - forgiven, 0) + 1, _STRIKES)
-        if self._strikes == _STRIKES:
-            logger.info(
-                "HedgedTransport pauses its hedger for %g s: the service keeps"
-                " refusing requests after hedges",
-                MAX_PAUSE,
-            )
-            self._hedger.pause(MAX_PAUSE)
+        if self._strikes < _STRIKES:
+            return False
+        logger.info(
+            "HedgedTransport sends no hedges for %g s: the service keeps refusing"
+            " requests after them",
+            MAX_PAUSE,
+        )
+        return True

@@ -21,7 +21,7 @@ from .._util._errors import safe_repr
 from .._util._log import logger
 from ._exchange import Exchange
 from ._origins import Origins, ReplicaExchange
-from ._overload import CrowdingWatch, pause_asked_for
+from ._overload import MAX_PAUSE, CrowdingWatch, pause_asked_for
 from ._pool import TracedRequest, mend_pool
 
 TransportT = TypeVar("TransportT")
@@ -101,8 +101,7 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
             spread = ReplicaExchange(
                 httpx, new_request, self._send, origins, repeatable
             )
-            race = partial(origins.replicas._run, hedge=repeatable)
-            response = await spread.run(race)
+            response = await origins.run(spread)
         else:
             response = await self._send(new_request())
         return response
@@ -121,12 +120,10 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
     async def _send_and_listen(self, request: TracedRequest) -> Any:
         """Send, and pause the hedger if the service has had enough."""
         response = await self._send(request)
-        seconds = pause_asked_for(response)
-        if seconds:
+        if self._crowding.blames_hedges(response):
+            self._hedger.pause(MAX_PAUSE)
+        elif seconds := pause_asked_for(response):
             self._hedger.pause(seconds)
-        # A bare 503 tells of a replica that is down, and not of too many requests.
-        if seconds or response.status_code in (429, 529):
-            self._crowding.note_refusal()
         return response
 
     def _stop_hedging(self) -> None:
