@@ -8,16 +8,19 @@ from functools import partial
 
 import trio
 
-from trio_abandon import Hedger
+from trio_abandon import Hedger, Replicas
 
 from ..http.http_server import serve
 from ..http.tools import URL, hedged
 from .harness import compare
 
 
-async def compare_clients(httpx, work, make_inner, method, url, target):
+async def compare_clients(httpx, work, make_inner, method, url, target, others=()):
     """A hedger that learns its delay, as the default does, but never has to hedge."""
-    transport = hedged(httpx, make_inner(), hedger=Hedger(min_delay=60, max_delay=120))
+    options = {"hedger": Hedger(min_delay=60, max_delay=120)}
+    if others:
+        options = {"replicas": Replicas([url, *others], **options)}
+    transport = hedged(httpx, make_inner(), **options)
     async with (
         httpx.AsyncClient(transport=transport) as ours,
         httpx.AsyncClient(transport=make_inner()) as plain,
@@ -34,6 +37,8 @@ async def report_costs(httpx, url):
     mock, real = partial(httpx.MockTransport, answer), httpx.AsyncHTTPTransport
     await compare_clients(httpx, "a GET with no I/O", mock, "GET", URL, 2.3)
     await compare_clients(httpx, "a POST with no I/O", mock, "POST", URL, None)
+    others = ["http://second.invalid", "http://third.invalid"]
+    await compare_clients(httpx, "a GET to 3 replicas", mock, "GET", URL, None, others)
     await compare_clients(httpx, "a GET on loopback", real, "GET", url, 1.15)
 
 
