@@ -289,6 +289,33 @@ async def test_a_long_queue_is_served_in_order_and_costs_httpcore_little(
     assert max(lengths) <= 2
 
 
+@pytest.mark.parametrize("http2", [False, True])
+async def test_cancelling_a_long_queue_costs_httpcore_little(
+    httpx, client_tls, monkeypatch, http2
+):
+    lengths = []
+    limits = httpx.Limits(max_connections=1)
+    inner = httpx.AsyncHTTPTransport(verify=client_tls, limits=limits, http2=http2)
+    pool_class = type(inner._pool)
+    assign = pool_class._assign_requests_to_connections
+
+    def measure(pool):
+        lengths.append(len(pool._requests))
+        return assign(pool)
+
+    monkeypatch.setattr(pool_class, assign.__name__, measure)
+    client = httpx.AsyncClient(transport=hedged(httpx, inner), timeout=PATIENCE)
+    async with serve(endless) as server, client:
+        async with client.stream("GET", server.url), trio.open_nursery() as nursery:
+            for _ in range(30):
+                nursery.start_soon(client.get, server.url)
+            await trio.testing.wait_all_tasks_blocked()
+            assert "1 active, 30 queued" in repr(inner._pool)
+            nursery.cancel_scope.cancel()
+        assert inner._pool.connections == []
+    assert max(lengths) == 1
+
+
 async def test_a_broken_response_that_is_never_closed_holds_no_slot(connect):
     async def handler(exchange):
         await (exchange.start() if exchange.path == "/broken" else hello(exchange))

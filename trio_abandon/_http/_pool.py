@@ -70,8 +70,8 @@ def _assign_connections(pool: Any) -> list[Any]:
     # cancelling 500 of them would freeze the loop for seconds. An HTTP/1.1 connection
     # serves one request, so we show the pool only as many as it has room for, oldest
     # first. The others go on waiting, and are shown as room is made.
-    if len(requests) > pool._max_connections and not pool._http2:
-        room = pool._max_connections - len(busy) + len(lost)
+    room = pool._max_connections - len(busy) + len(lost)
+    if len(requests) > pool._max_connections and not _may_multiplex(pool, room):
         served = [request for request in requests if request.connection is not None]
         waiting = (request for request in requests if request.connection is None)
         pool._requests = [*served, *islice(waiting, room)]
@@ -80,6 +80,13 @@ def _assign_connections(pool: Any) -> list[Any]:
     finally:
         pool._requests = requests
     return lost + to_close
+
+
+def _may_multiplex(pool: Any, room: int) -> bool:
+    """Whether an HTTP/2 connection, open or new, might take the whole queue now."""
+    if not pool._http2:
+        return False
+    return room > 0 or any(each.is_available() for each in pool._connections)
 
 
 _CONNECTS = ("connect_tcp", "connect_unix_socket")
