@@ -53,7 +53,22 @@ async def test_any_4xx_to_an_extra_attempt_is_a_refusal(
     assert inner.closed_each_once()
 
 
-async def test_a_4xx_to_the_first_attempt_is_an_answer(scripted, autojump_clock):
+@pytest.mark.parametrize("status", [400, 401, 403])
+async def test_a_first_attempt_that_its_hedge_overtook_may_be_the_duplicate(
+    scripted, autojump_clock, status
+):
+    assert (await scripted((3, status), (2, 200)).client().get(URL)).status_code == 200
+
+    response = await scripted((3, status), (2, 500)).client().get(URL)
+    assert response.text == "attempt 0"
+
+    hedger = Hedger(delay=2)
+    inner = scripted((1, status))
+    assert (await inner.client(hedger).get(URL)).status_code == status
+    assert len(inner.requests) == 1
+
+
+async def test_another_4xx_to_the_first_attempt_is_an_answer(scripted, autojump_clock):
     response = await scripted((3, 404), (9, 200)).client().get(URL)
     assert (response.status_code, trio.current_time()) == (404, 3)
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import trio
 
-from trio_abandon import CancelToken, Hedger, TokenCancelled
+from trio_abandon import CancelToken, Hedger, RateLimiter, TokenCancelled
 
 from ..helpers import Problems, logged, run_script
 from .tools import URL, hedged
@@ -30,6 +30,30 @@ async def test_other_methods_are_sent_once_and_earn_nothing(
     response = await inner.client(hedger).request(method, URL, content=b"x")
     assert (response.status_code, inner.starts) == (503, [0])
     assert hedger.statistics().calls == 0
+
+
+async def test_hedges_stay_within_a_rate_limit(httpx, autojump_clock):
+    arrivals, limiter = [], RateLimiter(10, burst=2)
+
+    async def server(request):
+        arrivals.append(trio.current_time())
+        await trio.sleep(1)
+        return httpx.Response(200)
+
+    async def take_a_token(request):
+        await limiter.acquire()
+
+    hedger = Hedger(delay=0.25, budget=1, limiter=limiter)
+    client = httpx.AsyncClient(
+        transport=hedged(httpx, httpx.MockTransport(server), hedger=hedger),
+        event_hooks={"request": [take_a_token]},
+    )
+    async with trio.open_nursery() as nursery:
+        for _ in range(40):
+            nursery.start_soon(client.get, URL)
+    assert 40 < len(arrivals) < 50
+    for count, when in enumerate(arrivals, 1):
+        assert count <= 2 + 10 * when + 1e-6
 
 
 async def test_post_is_hedged_when_asked(scripted, autojump_clock):

@@ -32,7 +32,7 @@ from .._util._log import log_error
 from ._overload import forbids_retry
 from ._pool import TracedRequest
 
-#: Reading a body ahead stops once it has more bytes than this.
+#: The most bytes of a body that are read before the caller asks for them.
 READ_AHEAD_LIMIT = 1024 * 1024
 
 
@@ -89,6 +89,10 @@ class Exchange:
         if status == 429 or 500 <= status < 600:
             return NoMoreAttempts
         if status in (408, 409) or (is_extra and 400 <= status < 500):
+            return _RefusedRequest
+        # A hedge can overtake a first attempt that was held up on its way. The server
+        # then takes the first for the replay, and answers it with one of these.
+        if status in (400, 401, 403) and len(self._running) > 1:
             return _RefusedRequest
         return None
 
@@ -171,7 +175,7 @@ class Exchange:
         if is_last or number == self._standing:
             self._kept = response
         else:
-            await _discard(response)
+            await discard(response)
         raise failure(f"status {response.status_code}")
 
     def _any_queued(self) -> bool:
@@ -192,12 +196,12 @@ class Exchange:
             except BaseException:
                 await self._drop_kept()
                 raise
-            await _discard(body)
+            await discard(body)
         return True
 
     async def _drop_kept(self) -> None:
         response, self._kept = self._kept, None
-        await _discard(response)
+        await discard(response)
 
 
 def _ungrouped(interrupts: BaseExceptionGroup[BaseException]) -> BaseException:
@@ -215,7 +219,8 @@ async def _close(response: Any) -> None:
     await response.aclose()
 
 
-async def _discard(response: Any) -> None:
+async def discard(response: Any) -> None:
+    """Close a response or a body, even if cancelled, and log what goes wrong."""
     await discard_value(_close, response, DISCARD_TIMEOUT, "attempt")
 
 
