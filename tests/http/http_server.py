@@ -21,8 +21,8 @@ class Exchange:
         self.headers = dict(request.headers)
         self.body = body
 
-    async def start(self, status=200):
-        await self._send(h11.Response(status_code=status, headers=[]))
+    async def start(self, status=200, headers=()):
+        await self._send(h11.Response(status_code=status, headers=list(headers)))
 
     async def write(self, data):
         await self._send(h11.Data(data))

@@ -7,10 +7,11 @@ import ssl
 import subprocess
 import sys
 
+import hypercorn.trio
 import pytest
 import trio
 
-from trio_abandon import Replicas
+from trio_abandon import Hedger, Replicas
 
 from ..helpers import PATIENCE, ROOT
 from .http_server import serve
@@ -19,14 +20,29 @@ from .tools import hedged
 
 async def run_replica(port):
     """The main function of a replica's process. It ends when its input is closed."""
+    listener = socket.create_server(("127.0.0.1", port))
+    name = b"%d" % listener.getsockname()[1]
 
-    async def handler(exchange):
-        await trio.sleep(0.005)
-        await exchange.respond(200, str(server.port))
+    async def app(scope, receive, send):
+        if scope["type"] == "lifespan":
+            while True:
+                await send({"type": (await receive())["type"] + ".complete"})
+        else:
+            headers = [(b"content-length", b"%d" % len(name))]
+            await trio.sleep(0.003)
+            await send(
+                {"type": "http.response.start", "status": 200, "headers": headers}
+            )
+            await trio.sleep(0.003)  # so that a kill also cuts responses in half
+            await send({"type": "http.response.body", "body": name})
 
-    async with serve(handler, port=port) as server:
-        print(server.port, flush=True)
+    config = hypercorn.Config()
+    config.bind, config.errorlog = [f"fd://{listener.detach()}"], None
+    async with trio.open_nursery() as nursery:
+        await nursery.start(hypercorn.trio.serve, app, config)
+        print(name.decode(), flush=True)
         await trio.to_thread.run_sync(sys.stdin.read)
+        nursery.cancel_scope.cancel()
 
 
 async def start_replica(nursery, port=0):
@@ -104,6 +120,31 @@ async def test_each_replica_is_checked_against_its_own_tls_name(
         transport = hedged(httpx, inner, replicas=replicas)
         async with httpx.AsyncClient(transport=transport, timeout=PATIENCE) as client:
             assert [(await client.get(one.url)).text for _ in hosts] == hosts
+
+
+@pytest.mark.parametrize("trouble", ["cut", "stalled"])
+async def test_a_short_body_that_does_not_come_is_fetched_from_another_replica(
+    httpx, client_tls, trouble
+):
+    async def half(exchange):
+        await exchange.start(headers=[("content-length", "5")])
+        await exchange.write(b"wh")
+        if trouble == "stalled":
+            await trio.sleep_forever()
+
+    async def whole(exchange):
+        await exchange.respond(200, "whole")
+
+    async with serve(half) as one, serve(whole) as two:
+        hedger = Hedger(delay=0.05 if trouble == "stalled" else PATIENCE)
+        replicas = Replicas([one.url, two.url], hedger=hedger, in_order=True)
+        inner = httpx.AsyncHTTPTransport(verify=client_tls)
+        transport = hedged(httpx, inner, replicas=replicas)
+        async with httpx.AsyncClient(transport=transport, timeout=PATIENCE) as client:
+            assert (await client.get(one.url)).text == "whole"
+            await one.wait_connections(0)
+            assert [each.is_idle() for each in inner._pool.connections] == [True]
+    assert [row.failures for row in replicas.statistics()] == [1, 0]
 
 
 @contextlib.contextmanager

@@ -5,7 +5,8 @@ import collections
 import pytest
 import trio
 
-from trio_abandon import Hedger, Replicas
+from trio_abandon import Hedger, RateLimiter, Replicas
+from trio_abandon._http._exchange import READ_AHEAD_LIMIT
 
 from .tools import hedged
 
@@ -286,6 +287,58 @@ async def test_hedges_that_crowd_calls_out_stop_for_a_minute_but_failovers_go_on
     assert [await attempts_at(path) for path in ("/slow", "/down once")] == [1, 2]
     await trio.sleep(60)
     assert await attempts_at("/slow") == 2
+
+
+@pytest.mark.parametrize(
+    ("method", "status", "headers", "waits"),
+    [
+        ("GET", 200, {"Content-Length": "4"}, True),
+        ("GET", 404, {"Content-Length": "4"}, True),
+        ("GET", 200, {}, False),
+        ("GET", 200, {"Content-Length": "4, 4"}, False),
+        ("GET", 200, {"Content-Length": str(READ_AHEAD_LIMIT + 1)}, False),
+        ("GET", 200, {"Content-Length": "4", "Transfer-Encoding": "chunked"}, False),
+        ("GET", 101, {"Content-Length": "0"}, False),
+        ("GET", 500, {"Content-Length": "4"}, False),
+        ("POST", 200, {"Content-Length": "4"}, False),
+    ],
+)
+async def test_only_the_short_body_of_a_repeatable_answer_is_waited_for(
+    httpx, fleet, autojump_clock, method, status, headers, waits
+):
+    class Body(httpx.AsyncByteStream):
+        closes = 0
+
+        async def __aiter__(self):
+            yield b"bo"
+            await trio.sleep(1)
+            yield b"dy"
+
+        async def aclose(self):
+            self.closes += 1
+
+    async def handler(request, origin):
+        return httpx.Response(status, headers=headers, stream=body)
+
+    body = Body()
+    async with fleet(handler).stream(method, "/") as response:
+        assert trio.current_time() == (1 if waits else 0)
+        assert await response.aread() == b"body"
+    assert body.closes == 1
+
+
+async def test_an_extra_attempt_needs_the_limiters_token(httpx, fleet, autojump_clock):
+    async def handler(request, origin):
+        return 503 if len(client.seen) == 1 else 200
+
+    async def status():
+        client.seen.clear()
+        return (await client.get("/")).status_code
+
+    client = fleet(handler, hedger=Hedger(limiter=RateLimiter(1, burst=1)))
+    assert [await status(), await status()] == [200, 503]
+    await trio.sleep(1)
+    assert await status() == 200
 
 
 async def test_the_targets_can_change(httpx, fleet):

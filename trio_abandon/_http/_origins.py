@@ -8,6 +8,7 @@ attempt is addressed to its replica in full: the connection, the TLS name and ``
 
 from __future__ import annotations
 
+import re
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from functools import partial
 from types import ModuleType
@@ -17,7 +18,7 @@ from .._resilience._hedge import NoMoreAttempts
 from .._resilience._replicas import Replicas
 from .._util._clock import Moment
 from .._util._errors import safe_repr
-from ._exchange import Exchange, Unavailable, as_stream
+from ._exchange import READ_AHEAD_LIMIT, Exchange, Unavailable, as_stream, discard
 from ._overload import MAX_PAUSE, CrowdingWatch, forbids_retry, pause_asked_for
 from ._pool import TracedRequest
 
@@ -137,7 +138,25 @@ class ReplicaExchange(Exchange):
             self._origins.replicas.pause(target, seconds)
         if replica != asked and response.has_redirect_location:
             self._redirect_home(response, replica, asked)
+        if self.repeatable and _has_short_body(response):
+            is_answer = self._failure_of(response, is_extra=False) is None
+            if is_answer:
+                await self._read_body(response)
         return response
+
+    async def _read_body(self, response: Any) -> None:
+        """Move the body to memory, as a part of the attempt.
+
+        Servers write the headers and the body apart, so one that dies under load has
+        usually begun some responses. Had such a response won with its headers, its
+        call would fail, though another replica could have answered.
+        """
+        stream = response.stream
+        try:
+            chunks = [chunk async for chunk in stream]
+        finally:
+            await discard(stream)
+        response.stream = self._httpx.ByteStream(b"".join(chunks))
 
     def _redirect_home(self, response: Any, replica: Origin, asked: Origin) -> None:
         """Rewrite a replica's redirect to itself, as a reverse proxy does.
@@ -173,6 +192,19 @@ class ReplicaExchange(Exchange):
         httpx = self._httpx
         no_connection = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
         return isinstance(error, no_connection) and not request.sent
+
+
+def _has_short_body(response: Any) -> bool:
+    """Whether a body is still to come, and is known to fit in memory.
+
+    One of unknown length may be a stream of events, which must not be held back.
+    """
+    if response.is_closed or response.status_code == 101:
+        return False
+    if "transfer-encoding" in response.headers:
+        return False  # it overrides the length (RFC 9112, section 6.3)
+    length = response.headers.get("content-length", "")
+    return bool(re.fullmatch("[0-9]{1,12}", length)) and int(length) <= READ_AHEAD_LIMIT
 
 
 class _OneUseBody:
