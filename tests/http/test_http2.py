@@ -12,8 +12,8 @@ import trio
 import trio.testing
 
 from trio_abandon import Hedger
-from trio_abandon._http import _http2
-from trio_abandon._http._http2 import GRACE
+from trio_abandon._http import _httpcore
+from trio_abandon._http._httpcore import GRACE
 
 from ..helpers import PATIENCE, logged
 from .tools import URL, hedged, in_a_wrapper, ticks
@@ -76,9 +76,9 @@ async def test_the_private_parts_of_httpcores_connection_are_there(httpx):
     async with connect(httpx, Request.respond) as client:
         await client.get("/")
         [connection] = [each._connection for each in client.pool.connections]
-        missing = [x for x in _http2.PRIVATE_PARTS if not hasattr(connection, x)]
-        assert not missing, "httpcore has renamed these: see _http/_http2.py"
-        assert isinstance(connection._network_stream, _http2._WholeWrites), (
+        missing = [x for x in _httpcore.HTTP2_PARTS if not hasattr(connection, x)]
+        assert not missing, "httpcore has renamed these: see _http/_httpcore.py"
+        assert isinstance(connection._network_stream, _httpcore._WholeWrites), (
             "httpcore's trace events no longer come from the connection's"
             " handle_async_request: see find_caller"
         )
@@ -164,7 +164,7 @@ async def test_a_busy_loop_does_not_let_a_cancellation_cut_a_write(mock_clock):
                 written.append(byte)
 
     with trio.CancelScope() as scope:
-        await _http2._WholeWrites(Tls()).write(b"frame")
+        await _httpcore._WholeWrites(Tls()).write(b"frame")
     assert bytes(written) == b"frame"
 
 

@@ -11,7 +11,7 @@ import trio
 import trio.testing
 
 from trio_abandon import Hedger
-from trio_abandon._http import _pool
+from trio_abandon._http import _httpcore
 
 from ..helpers import PATIENCE
 from .http_server import serve
@@ -389,8 +389,8 @@ async def test_an_error_in_the_callers_trace_leaks_no_socket(
 
 def test_the_private_parts_of_httpcores_pool_are_there(httpx, client_tls):
     pool = httpx.AsyncHTTPTransport(verify=client_tls)._pool
-    missing = [name for name in _pool.PRIVATE_PARTS if not hasattr(pool, name)]
-    assert not missing, "httpcore has renamed these: see _http/_pool.py"
+    missing = [name for name in _httpcore.POOL_PARTS if not hasattr(pool, name)]
+    assert not missing, "httpcore has renamed these: see _http/_httpcore.py"
 
 
 @pytest.mark.slow

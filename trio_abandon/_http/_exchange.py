@@ -29,8 +29,8 @@ from .._scope._discard import DISCARD_TIMEOUT, discard_value
 from .._util._ctrl_c import await_interruptibly
 from .._util._errors import raise_as_is
 from .._util._log import log_error
+from ._httpcore import TracedRequest
 from ._overload import forbids_retry
-from ._pool import TracedRequest
 
 #: The most bytes of a body that are read before the caller asks for them.
 READ_AHEAD_LIMIT = 1024 * 1024
@@ -115,7 +115,11 @@ class Exchange:
                 failed, interrupts = group.split(Exception)
             if failed is None:
                 self._errors.clear()  # the scope has logged them
-            error = self._pick_error() if interrupts is None else _ungrouped(interrupts)
+            error: BaseException | None
+            if interrupts is None:
+                error = self._pick_error()
+            else:
+                error = _ungrouped(interrupts)
             self._log_errors_but(error)
             if error is not None:
                 raise_as_is(error)
@@ -144,6 +148,10 @@ class Exchange:
 
     @enable_ki_protection
     async def _attempt(self, target: object = None) -> Any:
+        """Return a response that wins, or raise what the hedger is to act on.
+
+        A response that does not win is closed, unless the caller may yet get it.
+        """
         if self._standing is not None:
             raise _RefusedRequest  # forked before the hedger had heard of the refusal
         number = self._started
@@ -171,6 +179,7 @@ class Exchange:
             raise
         finally:
             del self._running[number]
+        # With no refusal, the caller gets the outcome of the attempt that ends last.
         is_last = self._standing is None and not self._running
         if is_last or number == self._standing:
             self._kept = response
@@ -210,7 +219,7 @@ def _ungrouped(interrupts: BaseExceptionGroup[BaseException]) -> BaseException:
     error: BaseException = interrupts if urgent is None else urgent
     while isinstance(error, BaseExceptionGroup):
         if urgent is not None and len(error.exceptions) > 1:
-            break
+            break  # one `Cancelled` is as good as several, but these may differ
         error = error.exceptions[0]
     return error
 

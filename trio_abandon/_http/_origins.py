@@ -19,8 +19,8 @@ from .._resilience._replicas import Replicas
 from .._util._clock import Moment
 from .._util._errors import safe_repr
 from ._exchange import READ_AHEAD_LIMIT, Exchange, Unavailable, as_stream, discard
+from ._httpcore import TracedRequest
 from ._overload import MAX_PAUSE, CrowdingWatch, forbids_retry, pause_asked_for
-from ._pool import TracedRequest
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 

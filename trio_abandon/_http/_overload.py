@@ -54,9 +54,12 @@ def _retry_after(value: str) -> float:
     except (ValueError, OverflowError):
         return 0
     # One of HTTP's three date formats names no zone. All of them mean UTC.
-    return (date.replace(tzinfo=date.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
+    if date.tzinfo is None:
+        date = date.replace(tzinfo=UTC)
+    return (date - datetime.now(UTC)).total_seconds()
 
 
+# Hedges stop at this many strikes. One alone may be chance.
 _STRIKES = 5
 
 # A strike stands for one call that a hedge may have cost. Strikes add up only while
@@ -69,7 +72,8 @@ class CrowdingWatch:
 
     At a service that limits concurrency, a hedge takes a place that another call's
     first attempt then lacks. That call fails, though without hedging it would not have.
-    The hedger cannot see this, since the hedge itself may well win.
+    The hedger cannot see this, since the hedge itself may well win. So we count a
+    strike for each refusal that follows a new hedge while another call is running.
     """
 
     def __init__(self, hedger: Hedger) -> None:

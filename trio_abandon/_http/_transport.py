@@ -20,9 +20,9 @@ from .._util._checks import check_count, check_type, require_trio
 from .._util._errors import safe_repr
 from .._util._log import logger
 from ._exchange import Exchange
+from ._httpcore import TracedRequest, mend_pool
 from ._origins import Origins, ReplicaExchange
 from ._overload import MAX_PAUSE, CrowdingWatch, pause_asked_for
-from ._pool import TracedRequest, mend_pool
 
 TransportT = TypeVar("TransportT")
 RequestT = TypeVar("RequestT")
@@ -92,17 +92,19 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
             and not self._loses_streams
         )
         response: ResponseT
-        if origins is None and repeatable:
-            exchange = Exchange(httpx, new_request, self._send_and_listen)
-            response = await exchange.run(self._race)
-        elif origins is None:
-            response = await self._send_and_listen(new_request())
+        if origins is None:
+            if repeatable:
+                exchange = Exchange(httpx, new_request, self._send_and_listen)
+                response = await exchange.run(self._race)
+            else:
+                response = await self._send_and_listen(new_request())
         elif origins.serve(given.url):
             spread = ReplicaExchange(
                 httpx, new_request, self._send, origins, repeatable
             )
             response = await origins.run(spread)
         else:
+            # Another service's latency and refusals say nothing about the replicas.
             response = await self._send(new_request())
         return response
 
@@ -112,6 +114,7 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
         return self._hedger.run(*[attempt] * self._max_attempts, **options)
 
     async def _send(self, request: TracedRequest) -> Any:
+        """Hand one attempt to the transport under this one."""
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._timeout_header is not None:
             _tell_time_left(request.copy.headers, self._timeout_header)
