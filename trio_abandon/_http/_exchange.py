@@ -115,11 +115,7 @@ class Exchange:
                 failed, interrupts = group.split(Exception)
             if failed is None:
                 self._errors.clear()  # the scope has logged them
-            error: BaseException | None
-            if interrupts is None:
-                error = self._pick_error()
-            else:
-                error = _ungrouped(interrupts)
+            error = self._pick_error() if interrupts is None else _ungrouped(interrupts)
             self._log_errors_but(error)
             if error is not None:
                 raise_as_is(error)
