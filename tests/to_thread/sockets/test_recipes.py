@@ -2,16 +2,19 @@
 
 import contextlib
 import runpy
+import socket
 import sqlite3
 import urllib.parse
 
 import pytest
 import trio
 
-from ...helpers import PATIENCE, ROOT, logged
+from trio_abandon import TokenCancelled, to_thread
+
+from ...helpers import PATIENCE, ROOT, logged, posix_only
 from ..tools import counts, settle, until, wait_for
-from .backends import relay
-from .tools import blocked, needs_proc
+from .backends import model_server, relay
+from .tools import after_abandonment, blocked, caught, needs_proc
 
 
 def recipe(name):
@@ -102,6 +105,47 @@ async def test_an_abandoned_blpop_eats_no_job(job_comes, redis_server):
         await settled()
         assert [await next_job(client, "jobs") for _ in "12"] == [b"first", b"second"]
         assert client.llen("jobs") == 0
+
+
+@pytest.mark.slow
+async def test_an_sdk_call_is_retried_until_it_is_abandoned():
+    import openai
+
+    complete = recipe("sdk")["complete"]
+    with model_server() as server:
+        url = f"http://127.0.0.1:{server.port}"
+        with openai.OpenAI(api_key="none", base_url=url) as client:
+
+            async def ask():
+                await complete(client, model="m", messages=[])
+
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(ask)
+                await until(server.stalled.is_set)
+                server.held.shutdown(socket.SHUT_RDWR)
+                await until(lambda: len(server.requests) == 2)
+                await until(server.hung_up.is_set)
+                server.hung_up.clear()
+                nursery.cancel_scope.cancel()
+            await until(server.hung_up.is_set)
+            await settled()
+        assert len(server.requests) == 2
+
+
+@posix_only
+@pytest.mark.parametrize("abandoned", ["before", "while it waits"])
+def test_a_blocking_subprocess_call_ends_its_whole_group(abandoned, tmp_path):
+    output_of, started = recipe("subprocess")["output_of"], tmp_path / "started"
+    assert to_thread.submit(output_of, ["echo", "hi"]).result(PATIENCE) == b"hi\n"
+    # Each of the three holds the pipe open.
+    command = ["sh", "-c", 'sleep 100 | { touch "$0"; cat; }', started]
+    if abandoned == "before":
+        assert type(after_abandonment(caught, output_of, command)) is TokenCancelled
+    else:
+        future = to_thread.submit(output_of, command)
+        wait_for(started.exists)
+        assert future.cancel()
+        settle()
 
 
 @pytest.fixture
