@@ -2,13 +2,17 @@
 
 from .._cancel._errors import Interrupted
 from ._calls._limiter import AbandonLimiter, current_default_limiter
-from ._calls._on_abandon import on_abandon
-from ._calls._registry import abandoned_calls, statistics, wait_abandoned_done
+from ._calls._registry import (
+    AbandonedCall,
+    CallStatistics,
+    abandoned_calls,
+    statistics,
+    wait_abandoned_done,
+)
 from ._calls._run_sync import run_sync
 from ._calls._slots import TooManyAbandoned
-from ._calls._snapshots import AbandonedCall, CallStatistics
 from ._calls._submit import submit
-from ._calls._worker import current_token, sleep, time_remaining
+from ._calls._worker import current_token, on_abandon, sleep, time_remaining
 from ._stdio._stdin import input, stdin
 from ._stdio._stdout import print, stderr, stdout
 from ._streams._iterator import IteratorChannel, wrap_iterator

@@ -9,7 +9,7 @@ import trio
 
 from trio_abandon import TokenCancelled, to_thread
 from trio_abandon.to_thread import on_abandon, submit
-from trio_abandon.to_thread._calls import _cleanup, _interrupt
+from trio_abandon.to_thread._calls import _hooks
 
 from ...helpers import PATIENCE, logged
 from ..tools import (
@@ -28,7 +28,7 @@ var = contextvars.ContextVar("var")
 @pytest.fixture(autouse=True)
 def leaves_no_block():
     yield
-    wait_for(lambda: not _interrupt.open_blocks)
+    wait_for(lambda: not _hooks.open_blocks)
 
 
 def within(callback, gate, **options):
@@ -85,7 +85,7 @@ def test_leaving_waits_for_a_callback_that_has_begun():
 
 def test_leaving_waits_for_a_callback_whose_thread_is_late(monkeypatch):
     gate, late, ran, left = Gate(), [], [], threading.Event()
-    monkeypatch.setattr(_interrupt, "start_thread_soon", lambda *a: late.append(a))
+    monkeypatch.setattr(_hooks, "start_thread_soon", lambda *a: late.append(a))
     future = submit(lambda: (within(lambda: ran.append(1), gate), left.set()))
     assert gate.entered.wait(PATIENCE)
     future.cancel()
@@ -285,7 +285,7 @@ def receive_within(server, callback, entered, **options):
 
 
 def test_the_callback_goes_before_the_sockets(server, monkeypatch):
-    monkeypatch.setattr(_cleanup, "SOCKET_DELAY", PATIENCE)
+    monkeypatch.setattr(_hooks, "SOCKET_DELAY", PATIENCE)
     hook, entered, got = Gate(), threading.Event(), []
     future = submit(
         receive_within,
@@ -308,7 +308,7 @@ def test_the_callback_goes_before_the_sockets(server, monkeypatch):
 
 
 def test_a_callback_that_repeats_gets_more_than_one_chance(server, monkeypatch):
-    monkeypatch.setattr(_cleanup, "SOCKET_DELAY", PATIENCE)
+    monkeypatch.setattr(_hooks, "SOCKET_DELAY", PATIENCE)
     entered, rounds, got = threading.Event(), [], []
 
     def third_time_lucky():
@@ -329,7 +329,7 @@ def test_a_callback_that_repeats_gets_more_than_one_chance(server, monkeypatch):
 
 
 def test_connects_are_refused_while_the_sockets_wait(server, monkeypatch):
-    monkeypatch.setattr(_cleanup, "SOCKET_DELAY", PATIENCE)
+    monkeypatch.setattr(_hooks, "SOCKET_DELAY", PATIENCE)
     gate, errors = Gate(), []
 
     def work():
@@ -348,7 +348,7 @@ def test_connects_are_refused_while_the_sockets_wait(server, monkeypatch):
 
 
 def test_a_stuck_callback_delays_the_sockets_only_so_long(server, monkeypatch):
-    monkeypatch.setattr(_cleanup, "SOCKET_DELAY", 0.01)
+    monkeypatch.setattr(_hooks, "SOCKET_DELAY", 0.01)
     hook, entered = Gate(), threading.Event()
     future = submit(receive_within, server, hook, entered, interrupt_sockets=True)
     with server.accept()[0] as peer:

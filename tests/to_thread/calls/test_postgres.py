@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from trio_abandon import to_thread
-from trio_abandon.to_thread._calls import _cleanup
+from trio_abandon.to_thread._calls import _hooks
 
 from ...helpers import PATIENCE, logged
 from ..tools import leaves_no_call  # noqa: F401
@@ -37,7 +37,7 @@ async def test_abandoned_queries_stop_and_no_other_does(
     from psycopg_pool import ConnectionPool
 
     # On a loaded machine a worker may not even have sent its query by the real limit.
-    monkeypatch.setattr(_cleanup, "SOCKET_DELAY", PATIENCE)
+    monkeypatch.setattr(_hooks, "SOCKET_DELAY", PATIENCE)
     rng, answers, numbers = random.Random(0), [], iter(range(requests))
     run = trio.lowlevel.current_trio_token()
 

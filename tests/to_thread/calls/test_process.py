@@ -322,7 +322,7 @@ def test_a_child_leaves_a_block_without_its_parents_callback():
     import warnings
     warnings.simplefilter("ignore", DeprecationWarning)
 
-    from trio_abandon.to_thread._calls import _interrupt
+    from trio_abandon.to_thread._calls import _hooks
 
     def fork(cancel):
         with to_thread.on_abandon(work):
@@ -332,7 +332,7 @@ def test_a_child_leaves_a_block_without_its_parents_callback():
                 freed.set()
             else:
                 signal.alarm(20)  # ends a deadlock
-        return os.waitpid(pid, 0)[1] if pid else os._exit(len(_interrupt.open_blocks))
+        return os.waitpid(pid, 0)[1] if pid else os._exit(len(_hooks.open_blocks))
 
     async def main():
         with trio.CancelScope() as scope:
@@ -359,7 +359,7 @@ def test_a_child_finds_pending_futures_cancelled_and_runs_no_callback_of_theirs(
     held = threading.Event()
 
     def hold(future):
-        with future._condition:  # private to Future: see _calls/_future.py
+        with future._condition:  # private to Future: see _calls/_submit.py
             held.set()
             freed.wait()
 

@@ -135,7 +135,7 @@ async def test_a_call_whose_thread_is_late_never_starts(monkeypatch):
 async def test_an_on_abandon_whose_thread_is_late_never_starts(monkeypatch):
     gate, late, ran = Gate("row"), [], []
     monkeypatch.setattr(
-        "trio_abandon.to_thread._calls._interrupt.start_thread_soon",
+        "trio_abandon.to_thread._calls._hooks.start_thread_soon",
         lambda *a: late.append(a),
     )
     await abandon(gate, on_abandon=lambda: ran.append("hook"), discard=ran.append)

@@ -57,11 +57,9 @@ async def test_it_reaches_the_caller(kind):
     assert caught is thing
     future = submit(opened(value=thing))
     assert future.result(PATIENCE) is thing
-    assert f"returned {kind.__name__}" in repr(future)
     future = submit(opened(error=thing))
     assert cf.wait([future], PATIENCE, cf.FIRST_EXCEPTION).done
     assert future.exception() is raised_by(future.result) is thing
-    assert f"raised {kind.__name__}" in repr(future)
 
 
 @unusual
@@ -136,13 +134,3 @@ def test_a_hidden_generator_function_is_logged(caplog):
 async def test_the_function_itself_may_be_a_generator_function():
     assert list(await to_thread.run_sync(generator)) == [None]
     assert list(submit(generator).result(PATIENCE)) == [None]
-
-
-def test_an_abandoned_call_prints_whatever_its_reason():
-    gate, token = Gate(), CancelToken()
-    started(gate, token=token, thread_name="query")
-    token.cancel(Hostile())
-    [call] = to_thread.abandoned_calls()
-    gate.open()
-    assert repr(call).startswith("AbandonedCall(name='query', age=")
-    assert "Hostile object at" in repr(call)

@@ -1,12 +1,25 @@
 """The state machine of one abandonable call, for `run_sync`, `submit` and streams.
 
-`_states.py` draws it. The caller and the worker race at every move, so each is one step
-under `lock`. Whoever loses a race learns it there, and a result gets one owner.
+::
+
+  enter()         admit()           work()         worker ends         take()
+  ------> WAITING ------> ADMITTED -------> RUNNING ---------> FINISHED -----> CLOSED
+             |               |               |   ^                |              ^
+             +-------+-------+     abandon() |   | resume()       | abandon()    |
+                     | abandon(),            v   |                v              |
+                     v withdraw()          ABANDONED ---------> CLEANING --------+
+                   CLOSED                           worker ends          hooks end
+
+The caller and the worker race at every arrow, so each move is one step under `lock`.
+Whoever loses a race learns it there, and a result gets exactly one owner.
+
+The end of this file says what becomes of the open calls at exit and in a forked child.
 """
 
 from __future__ import annotations
 
 import contextvars
+import enum
 import logging
 import threading
 import time
@@ -22,16 +35,48 @@ from ..._cancel._latch import Latch
 from ..._cancel._token import CancelToken
 from ..._util._checks import call_sync
 from ..._util._ctrl_c import in_signal_handler
-from ..._util._exit import wait_after_run
+from ..._util._exit import (
+    flush_standard_streams,
+    is_ending,
+    keep_files_open,
+    wait_after_run,
+    wait_at_exit,
+)
+from ..._util._fork import reset_in_child
 from .._sockets._watch import SocketWatch
 from .._sockets._wrappers import rebound
-from ._cleanup import Cleanup
-from ._hooks import NO_HOOKS, Hooks
-from ._interrupt import due_blocks, open_blocks
-from ._open_calls import OpenCalls
-from ._reports import abandonments, log_abandoned, may_be_lost_connection
-from ._slots import OnTurn, Slots, lock, mark_context, process_totals
-from ._states import ABANDONED, ADMITTED, CLEANING, CLOSED, FINISHED, RUNNING, WAITING
+from ._hooks import (
+    NO_HOOKS,
+    Cleanup,
+    Hooks,
+    abandonments,
+    due_blocks,
+    log_abandoned,
+    may_be_lost_connection,
+    open_blocks,
+)
+from ._slots import OnTurn, Slots, forget_parent, lock, mark_context, process_totals
+
+
+class State(enum.Enum):
+    #: It has no slot yet.
+    WAITING = enum.auto()
+    #: It has a slot, and its worker has yet to begin.
+    ADMITTED = enum.auto()
+    #: The worker is in the function, and a caller waits for it.
+    RUNNING = enum.auto()
+    #: The result is there for the caller to take.
+    FINISHED = enum.auto()
+    #: The worker is in the function, and the caller has left.
+    ABANDONED = enum.auto()
+    #: The function has ended, and the result's disposal or a hook has not.
+    CLEANING = enum.auto()
+    #: No thread works for it any more.
+    CLOSED = enum.auto()
+
+
+WAITING, ADMITTED, RUNNING, FINISHED, ABANDONED, CLEANING, CLOSED = State
+
 
 _NO_RESULT = (None, None)
 
@@ -43,7 +88,9 @@ class _Current(threading.local):
 
 current = _Current()
 
-open_calls: OpenCalls[Call] = OpenCalls()
+#: The calls that are not closed, oldest first. Guarded by `lock`. A worker removes its
+#: own, so this stays right when the Trio run that made the call is long gone.
+open_calls: dict[Call, None] = {}
 
 
 class Call:
@@ -120,31 +167,28 @@ class Call:
         calls `admit`. Raises `TooManyAbandoned`.
         """
         if not process_totals.started:
-            open_calls.watch_exit_and_fork()
+            wait_at_exit(_wait_for_cleanups)
+            reset_in_child(_forget_parents_calls, lock)
         with lock:
             if self.slots is not None and self.slots.request(self, on_turn):
                 self._state = ADMITTED
-            open_calls.calls[self] = None
+            open_calls[self] = None
             return self._state is ADMITTED
 
     def admit(self) -> None:
         """Give a waiting call its slot. Hold `lock`."""
         self._state = ADMITTED
 
-    def start(self, then: Callable[[], object], *, for_user: bool) -> None:
+    def start(self, then: Callable[[], object]) -> None:
         """Run `work` on a cached thread, with no Trio involved, and `then` after it.
 
-        If it is `for_user`, the thread has the call's name and context, and `then` may
-        block, so the call keeps its slot meanwhile. Otherwise `then` runs once the
-        thread is on offer again, so that a job that it causes needs no new thread.
+        The thread has the call's name and context. `then` runs the user's
+        done-callbacks, which may block, so the call keeps its slot meanwhile.
 
         If the OS refuses a thread, that error comes out and the call is still admitted.
         """
         self._then = then
-        if for_user:
-            start_thread_soon(self._work_for_user, self._deliver, self.name)
-        else:  # naming the thread would be a tenth of a small read's cost
-            start_thread_soon(self.work, self._deliver)
+        start_thread_soon(self._work_and_deliver, self._thread_ended, self.name)
 
     def take(self) -> tuple[Any, BaseException | None] | None:
         """Claim the value and the error, or get None if `abandon` came first."""
@@ -169,10 +213,18 @@ class Call:
         return True
 
     def abandon(self, reason: object, origin: str) -> bool:
-        """Leave the call to itself, without blocking. False if already settled."""
+        """Leave the call to itself, without blocking. False if already settled.
+
+        We race with the worker, which may be about to begin or to end. The state that
+        we find under the lock decides: a call that has not begun is closed, a running
+        one is interrupted, and a finished one has its result disposed of. The rest
+        happens outside the lock, because the token's callbacks are the user's code.
+        """
         record, token = Cancellation.now(reason, origin), self.token
-        saved = self.context
-        context = contextvars.copy_context() if saved is None else saved
+        context = self.context
+        is_the_caller = context is None
+        if context is None:
+            context = contextvars.copy_context()
         with lock:
             state, cleanup = self._state, None
             if state in (ABANDONED, CLEANING, CLOSED):
@@ -202,7 +254,7 @@ class Call:
             # Last, because a handler may need a lock that the stuck worker holds.
             log = partial(log_abandoned, self.name, self.age(), record.text)
             log = partial(context.copy().run, log)
-            if saved is not None and in_signal_handler():
+            if not is_the_caller and in_signal_handler():
                 # The code that it has interrupted may be halfway through a log handler.
                 self.done.add(log, lambda _: log())
             else:
@@ -216,7 +268,9 @@ class Call:
         if self._state is RUNNING:
             blocks = open_blocks.get(self.worker_token(), ())
             cleanup.plan_interrupt(self._sockets, blocks)
-        self._state = ABANDONED if self._state is RUNNING else CLEANING
+            self._state = ABANDONED
+        else:
+            self._state = CLEANING
         self.task = None
         process_totals.abandoned += 1
         if self.slots is not None:
@@ -244,7 +298,11 @@ class Call:
     # The worker's moves.
 
     def work(self, keep_slot: bool = False) -> None:
-        """Run the function, unless the call was closed first."""
+        """Run the function, unless the call was closed first.
+
+        If the caller is still there, the result waits for `take`. Otherwise this thread
+        disposes of it. With `keep_slot`, it is left to our caller to release the slot.
+        """
         slots = self.slots
         with lock:
             if self._state is not ADMITTED:
@@ -281,7 +339,7 @@ class Call:
                 cleanup.worker_ended(self._result, self.caused)
             finally:
                 self._result, self._worker, cleanup = _NO_RESULT, None, None
-        elif slots is not None and slots.queue:
+        elif slots is not None:
             slots.serve()
 
     def work_in_context(self, keep_slot: bool = False) -> None:
@@ -289,7 +347,7 @@ class Call:
         mark_context(self)
         self.work(keep_slot)
 
-    def _work_for_user(self) -> None:
+    def _work_and_deliver(self) -> None:
         assert self.slots is not None
         context = self.context  # None once the call is closed
         try:
@@ -305,12 +363,14 @@ class Call:
                 self.slots.release(self)
             self.slots.serve()
 
-    def _deliver(self, job: outcome.Outcome[None] | None = None) -> None:
+    def _deliver(self) -> None:
         then, self._then = self._then, None
         if then is not None:
             then()
-        if type(job) is outcome.Error:  # a bug of ours, which Trio then prints
-            job.unwrap()
+
+    def _thread_ended(self, job: outcome.Outcome[None]) -> None:
+        self._deliver()  # in case the job failed before it got there
+        job.unwrap()  # an error is a bug of ours, which Trio then prints
 
     def _cleanup_ended(self) -> None:
         with lock:
@@ -321,7 +381,7 @@ class Call:
     def _close(self) -> None:
         self._state = CLOSED
         self.task = None
-        open_calls.calls.pop(self, None)
+        open_calls.pop(self, None)
 
     def _leave_limiter(self) -> None:
         if self.slots is not None:
@@ -338,15 +398,16 @@ class Call:
     # Telling an interrupt's error from a failure.
 
     def blame_interrupt(self, error: BaseException) -> None:
+        """Note that the callback of an ``on_abandon`` block brought `error` about."""
         self._interrupt_error = error
 
     def caused(self, error: BaseException) -> bool:
         """Whether `error` comes of an interrupted socket call, or of a block's hook."""
-        return error is self._interrupt_error or (
-            self._sockets is not None
-            and self._sockets.has_interrupted
-            and may_be_lost_connection(error)
-        )
+        if error is self._interrupt_error:
+            return True
+        if self._sockets is not None and self._sockets.has_interrupted:
+            return may_be_lost_connection(error)
+        return False
 
     # For whoever looks on.
 
@@ -359,7 +420,9 @@ class Call:
             return "waiting"
         if self._state in (ADMITTED, RUNNING):
             return "running"
-        return "abandoned" if self.abandoned else "finished"
+        if self.abandoned:
+            return "abandoned"
+        return "finished"
 
     def is_starting(self) -> bool:
         """Whether it has a slot, and its worker has yet to begin."""
@@ -370,14 +433,20 @@ class Call:
 
     def thread_id(self) -> int:
         """Its worker's, or else that of the thread that runs a hook, or else 0."""
-        cleanup = self._cleanup
-        return self._worker or (cleanup and cleanup.helper) or 0
+        # Read each once, since those threads may end at any moment.
+        worker, cleanup = self._worker, self._cleanup
+        if worker is not None:
+            return worker
+        if cleanup is not None:
+            return cleanup.helper or 0
+        return 0
 
     def owes_interrupt(self) -> bool:
         """Whether an ``on_abandon`` callback is due, and has yet to run once."""
         return not all(latch.get() for latch in self._first_rounds())
 
     def _first_rounds(self) -> list[Latch[bool]]:
+        """A latch for each callback that is due, set when it has run once."""
         with lock:
             if self._cleanup is None:
                 return []
@@ -394,8 +463,10 @@ class Call:
             # A signal handler has left the abandoning to another thread.
             self.token._state.wait_until(deadline)
         with lock:
-            owes_discard = self.abandoned and self._hooks.discard is not None
-            latches = [self.done] if owes_discard else self._first_rounds()
+            if self.abandoned and self._hooks.discard is not None:
+                latches = [self.done]
+            else:
+                latches = self._first_rounds()
         for latch in latches:
             latch.wait_until(deadline)
 
@@ -409,3 +480,29 @@ class Call:
             self.token._state.claim(Cancellation.now(self.reason, "os.fork()"))
         if self._sockets is not None:
             self._sockets.forget()
+
+
+def _wait_for_cleanups(deadline: float) -> None:
+    """At exit. Workers are daemon threads, and would die with cleanup half done."""
+    with lock:
+        left = list(open_calls)
+    if left and is_ending():
+        keep_files_open(left)  # a worker may be stuck in `sys.stdin`
+    for call in left:
+        call.wait_for_cleanup(deadline)
+    with lock:  # these include the blocks of idle streams, which have no call
+        blocks = [each for token in list(open_blocks) for each in due_blocks(token)]
+    for block in blocks:
+        block.tried.wait_until(deadline)
+    if left and is_ending():  # or in `sys.stdout`
+        deadline = flush_standard_streams()
+        for call in left:
+            call.done.wait_until(deadline)
+
+
+def _forget_parents_calls() -> None:
+    """In a forked child, which has none of the threads that worked for these calls."""
+    for call in list(open_calls):
+        call.forget()
+    open_blocks.clear()
+    forget_parent()

@@ -9,22 +9,33 @@ from trio.lowlevel import enable_ki_protection
 from ..._util._checks import check_count
 from ..._util._ctrl_c import HoldCtrlC
 from . import _registry
+from ._registry import AbandonedCall, CallStatistics
 from ._slots import Slots
-from ._snapshots import AbandonedCall, CallStatistics
 
 
 @final
 class AbandonLimiter:
     """Limits worker threads without letting stuck ones starve new work.
 
-    At most `max_running` calls run, and the others wait in order. An abandoned call
-    gives its slot back at once and counts towards `max_abandoned` until its worker and
-    hooks have ended. At that count, new and waiting calls raise `TooManyAbandoned`.
-    Calls that are already running can still be abandoned, so there are fewer than
+    Give an unreliable dependency a limiter of its own, so that it cannot use up the
+    threads that the rest of the program needs::
+
+        mainframe = to_thread.AbandonLimiter(max_running=4, max_abandoned=20)
+        reply = await to_thread.run_sync(ask, question, limiter=mainframe)
+
+    A call that is cancelled while it waits for a slot never starts. One that is
+    abandoned while it runs gives its slot back at once, and counts towards
+    `max_abandoned` until its worker and hooks have ended. So there are fewer than
     ``max_running + max_abandoned`` workers. Beyond those, each call lends its slot to
     one call of its own at a time, so that nested calls cannot deadlock a full limiter.
 
-    Either limit may be `math.inf`. One limiter serves any threads and Trio runs.
+    One limiter serves any number of threads and Trio runs.
+
+    Args:
+        max_running: How many calls may run at once, or `math.inf`. The others wait in
+            order.
+        max_abandoned: With this many abandoned calls, new and waiting calls raise
+            `TooManyAbandoned`. It may be `math.inf`.
     """
 
     def __init__(self, max_running: float = 40, max_abandoned: float = 1000) -> None:
@@ -70,7 +81,11 @@ class AbandonLimiter:
         return _registry.describe_abandoned(self._slots)
 
     async def wait_abandoned_done(self) -> None:
-        """Wait until this limiter has no abandoned call left."""
+        """Wait until this limiter has no abandoned call left, hooks included.
+
+        A stuck call may never end, so put a timeout around this. It is a checkpoint.
+        Cancelling it ends the wait, and leaves the calls as they are.
+        """
         await _registry.wait_abandoned(self._slots)
 
 

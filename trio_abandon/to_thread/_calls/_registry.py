@@ -1,19 +1,56 @@
-"""Looking at every call that has not ended, in the whole process or on one limiter."""
+"""Looking at the calls that have not ended, in the process or on one limiter."""
 
 from __future__ import annotations
 
 import sys
 import traceback
+from dataclasses import dataclass
 
 import trio
 
 from ..._util._checks import require_trio
 from ._call import Call, open_calls
 from ._slots import Slots, lock, process_totals
-from ._snapshots import AbandonedCall, CallStatistics
 
-#: Empty when no call is open, which is cheaper to ask than `snapshot`.
-calls = open_calls.calls
+
+@dataclass(frozen=True)
+class CallStatistics:
+    """How many calls are in each state, and how many there have been.
+
+    The totals only grow. A call that is cancelled before its worker begins counts in
+    none of them.
+    """
+
+    #: Calls that have a slot and a caller.
+    running: int
+    #: Calls that wait for a slot.
+    waiting: int
+    #: Calls whose caller has left, and whose worker or hooks have not ended.
+    abandoned: int
+    #: Calls whose worker has begun.
+    total_started: int
+    #: Times that a caller left a call that had begun.
+    total_abandoned: int
+    #: Calls that got `TooManyAbandoned`.
+    total_refused: int
+
+
+@dataclass(frozen=True)
+class AbandonedCall:
+    """A snapshot of one abandoned call."""
+
+    #: The ``thread_name``, or else the function's name.
+    name: str
+    #: Real seconds since the call was made.
+    age: float
+    #: Why its caller left.
+    reason: object
+    #: Where the worker is now; if it has ended, where the hook is.
+    stack: traceback.StackSummary
+
+
+#: Empty when no call is open. To look at the calls themselves, take a `snapshot`.
+calls = open_calls
 
 
 def snapshot(slots: Slots | None = None) -> list[Call]:
@@ -40,17 +77,15 @@ def describe_abandoned(slots: Slots | None) -> list[AbandonedCall]:
     abandoned = [call for call in snapshot(slots) if call.abandoned]
     frames = sys._current_frames()  # once, since it visits every thread
     try:
-        return [
-            AbandonedCall(
-                call.name,
-                call.age(),
-                call.reason,
-                traceback.extract_stack(frames[thread])
-                if (thread := call.thread_id()) in frames
-                else traceback.StackSummary(),
-            )
-            for call in abandoned
-        ]
+        described = []
+        for call in abandoned:
+            thread = call.thread_id()
+            if thread in frames:
+                stack = traceback.extract_stack(frames[thread])
+            else:  # it has ended since, or its hook's thread has yet to begin
+                stack = traceback.StackSummary()
+            described.append(AbandonedCall(call.name, call.age(), call.reason, stack))
+        return described
     finally:
         frames.clear()  # it holds this frame: leave no cycle
 
@@ -65,14 +100,23 @@ async def wait_abandoned(slots: Slots | None) -> None:
 
 
 def statistics() -> CallStatistics:
-    """Count the process's calls in each state, and give its totals."""
+    """Count the process's calls in each state, and give its totals.
+
+    Any thread may call this. `AbandonLimiter.statistics` counts one limiter's calls.
+    """
     return count(None)
 
 
 def abandoned_calls() -> list[AbandonedCall]:
     """List the process's abandoned calls, oldest first.
 
-    Each has a ``name``, an ``age``, a ``reason`` and a live ``stack``.
+    Use it to find out where stuck workers are stuck::
+
+        for call in to_thread.abandoned_calls():
+            print(f"{call.name}, {call.age:.0f} s old, left for {call.reason!r}")
+            print("".join(call.stack.format()))
+
+    Any thread may call this, and it disturbs no worker.
     """
     return describe_abandoned(None)
 
@@ -80,6 +124,11 @@ def abandoned_calls() -> list[AbandonedCall]:
 async def wait_abandoned_done() -> None:
     """Wait until no abandoned call is left in the process, hooks included.
 
-    A stuck call may never end, so put a timeout around this.
+    A stuck call may never end, so put a timeout around this::
+
+        with trio.move_on_after(5):
+            await to_thread.wait_abandoned_done()
+
+    It is a checkpoint. Cancelling it ends the wait, and leaves the calls as they are.
     """
     await wait_abandoned(None)

@@ -18,13 +18,14 @@ from ..._cancel._errors import cancel_reason
 from ..._cancel._latch import Latch
 from ..._util._checks import (
     check_number,
+    check_sync_fn,
+    check_type,
+    name_of,
     require_trio,
 )
-from ..._util._errors import safe_repr
 from ._call import Call
 from ._hooks import make_hooks
 from ._limiter import AbandonLimiter, current_default_limiter
-from ._name import check_and_name
 from ._slots import TooManyAbandoned, lock
 
 T = TypeVar("T")
@@ -45,9 +46,15 @@ async def run_sync(
 ) -> T:
     """Run ``sync_fn(*args)`` in a worker thread, and leave at once if cancelled.
 
-    A call that has not started never starts. One that has is *abandoned*: Python
-    cannot stop a thread, so it runs on and **keeps its side effects**. Its
-    `current_token` is cancelled, and an error that it raises is logged at INFO.
+    Use it for blocking code that may get stuck::
+
+        with trio.move_on_after(5):
+            reply = await to_thread.run_sync(requests.get, url, interrupt_sockets=True)
+
+    If it is cancelled, a call that has not started never starts. One that has is
+    *abandoned*: Python cannot stop a thread, so it runs on and **keeps its side
+    effects**. Its `current_token` is cancelled, and the options below can free it
+    sooner. Its value then goes to ``discard``, and its error is logged at INFO.
 
     Context variables and `trio.from_thread` work as under `trio.to_thread.run_sync`
     with ``abandon_on_cancel=True``.
@@ -55,7 +62,7 @@ async def run_sync(
     Args:
         on_abandon: Frees the worker, as ``conn.interrupt`` does. It runs on another
             thread, so it may block. None starts after the worker has ended.
-        repeat_every: Run `on_abandon` again after this many seconds, until the worker
+        repeat_every: Run ``on_abandon`` again after this many seconds, until the worker
             ends. An interrupt can be lost if it comes before the blocking call.
         discard: Gets a value that the caller missed, off the Trio thread, even after
             the run has ended.
@@ -74,7 +81,7 @@ async def run_sync(
     """
     name = check_and_name(sync_fn, thread_name)
     hooks = make_hooks(on_abandon, repeat_every, discard, interrupt_sockets)
-    if wait_on_abandon != 0:  # which lets `False` pass too, though it is no number
+    if wait_on_abandon != 0:  # `False` passes too, though it is no number
         check_number("wait_on_abandon", wait_on_abandon)
     if limiter is None:
         limiter = current_default_limiter()
@@ -87,23 +94,26 @@ async def run_sync(
     else:
         raise TypeError(
             "limiter must be an AbandonLimiter or a trio.CapacityLimiter,"
-            f" not {safe_repr(limiter)}"
+            f" not {limiter!r}"
         )
     try:
         call.task = task = current_task()
     except RuntimeError:
         require_trio("to_thread.run_sync()")
         raise
-    if (deadline := trio.current_effective_deadline()) != math.inf:
+    deadline = trio.current_effective_deadline()
+    if deadline != math.inf:
         call.deadline = (current_clock().current_time, deadline)
 
     try:
-        # Only Trio's own workers can use `trio.from_thread`.
+        # Only Trio's own workers can use `trio.from_thread`, so the call runs on one.
+        # The result stays in `call`, because Trio would drop one that comes late.
         await trio.to_thread.run_sync(
             call.work_in_context, abandon_on_cancel=True, limiter=slot, thread_name=name
         )
     except BaseException as exc:
         call.abandon(cancel_reason(exc) or type(exc).__name__, f"task {task.name!r}")
+        # A coroutine that is being closed cannot wait any more.
         if wait_on_abandon and call.abandoned and not isinstance(exc, GeneratorExit):
             with trio.move_on_after(wait_on_abandon, shield=True):
                 await call.done.wait()
@@ -121,8 +131,6 @@ async def run_sync(
 
 class _OwnSlot:
     """Stands in for Trio's limiter, and does not yield when a slot is free."""
-
-    __slots__ = ("_call", "_refusal", "_served")
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -149,8 +157,6 @@ class _OwnSlot:
 class _TrioSlot:
     """Admits the call once it has a token of the user's `trio.CapacityLimiter`."""
 
-    __slots__ = ("_call", "_limiter")
-
     def __init__(self, call: Call, limiter: trio.CapacityLimiter) -> None:
         self._call = call
         self._limiter = limiter
@@ -168,3 +174,12 @@ class _TrioSlot:
 
     def release_on_behalf_of(self, borrower: object) -> None:
         self._limiter.release_on_behalf_of(borrower)
+
+
+def check_and_name(sync_fn: object, thread_name: str | None) -> str:
+    """Check the function of a call, and return the call's name."""
+    check_sync_fn("sync_fn", sync_fn)
+    if thread_name is None:
+        return name_of(sync_fn)
+    check_type("thread_name", thread_name, str)
+    return thread_name

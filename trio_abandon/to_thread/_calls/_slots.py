@@ -29,7 +29,11 @@ lock = threading.RLock()
 
 
 class TooManyAbandoned(RuntimeError):
-    """A call was refused, because its limiter has ``max_abandoned`` stuck calls."""
+    """A call was refused, because its limiter has ``max_abandoned`` stuck calls.
+
+    The refused function has not run, so it is safe to try again later. The message
+    names the oldest stuck call, and `abandoned_calls` shows where each one is.
+    """
 
     __module__ = "trio_abandon.to_thread"
 
@@ -39,7 +43,7 @@ OnTurn: TypeAlias = Callable[[TooManyAbandoned | None], object]
 
 
 class LimitedCall(Protocol):
-    """A call, as far as its limiter knows it."""
+    """Whoever asks for a slot: a `Call`, or a task that wants a turn at a file."""
 
     name: str
     created: float
@@ -116,22 +120,24 @@ class Slots:
     def release(self, call: LimitedCall) -> None:
         """Take back `call`'s slot, or its place in the queue. Follow with `serve`."""
         self.holders.discard(call)
-        if self.queue:
-            self._own_queues.pop(call, None)
-            if call in self.queue:
-                self._dequeue(call)
-        if self._lender_of:
-            borrower = self._borrower_of.pop(call, None)
-            lender = self._lender_of.pop(call, None)
-            if borrower is not None and lender is not None:
-                self._lend(lender, borrower)  # close the gap in the chain
-            elif borrower is not None:
-                del self._lender_of[borrower]  # the slot is now the borrower's
-            elif lender is not None:
-                del self._borrower_of[lender]
+        self._own_queues.pop(call, None)
+        if call in self.queue:
+            self._dequeue(call)
+        borrower = self._borrower_of.pop(call, None)
+        lender = self._lender_of.pop(call, None)
+        if borrower is not None and lender is not None:
+            self._lend(lender, borrower)  # close the gap in the chain
+        elif borrower is not None:
+            del self._lender_of[borrower]  # the slot is now the borrower's
+        elif lender is not None:
+            del self._borrower_of[lender]
 
     def serve(self) -> None:
-        """Admit or refuse the waiting calls whose turn has come."""
+        """Admit or refuse the waiting calls whose turn has come.
+
+        Any thread may call this, without `lock`: a call that is admitted starts its
+        thread, and one that is refused runs its future's done-callbacks.
+        """
         why = None  # worked out once, since a long queue may be refused whole
         interrupt = None
         while self.queue:
@@ -153,7 +159,8 @@ class Slots:
                 on_turn(refusal)
             except BaseException as exc:
                 # `sys.exit()` in a future's done-callback must not strand the others.
-                interrupt = exc if interrupt is None else interrupt
+                if interrupt is None:
+                    interrupt = exc
         if interrupt is not None:
             raise interrupt
 
@@ -197,15 +204,13 @@ class Slots:
 
 def mark_context(call: LimitedCall) -> None:
     """From now on, the calls that are made in this context are `call`'s own."""
-    outer = enclosing_calls.get()
-    if outer:
-        # Leave out those that have ended. A call that submits its own successor would
-        # otherwise keep all its predecessors alive.
-        outer = tuple(
-            each
-            for each in outer
-            if each.slots is not None and each in each.slots.holders
-        )
+    # Leave out those that have ended. A call that submits its own successor would
+    # otherwise keep all its predecessors alive.
+    outer = [
+        each
+        for each in enclosing_calls.get()
+        if each.slots is not None and each in each.slots.holders
+    ]
     enclosing_calls.set((call, *outer))
 
 

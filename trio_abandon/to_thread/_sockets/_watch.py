@@ -62,25 +62,24 @@ class _Wait:
 class SocketWatch:
     """The socket calls of one worker, from `begin` until `end`."""
 
-    # Defaults here cost nothing to the many calls that never change them.
-    #: Whether the worker has been given an `Interrupted`, or has lost a connection.
-    has_interrupted = False
-    has_ended = False
-    _has_raised = False
-    #: The call's token, once it is abandoned.
-    _token: CancelToken | None = None
-    #: False until the ``on_abandon`` blocks have had their turn.
-    _is_due = False
-    #: Whether a driver's own error may be the sign of the abandonment.
-    _expects_errors = False
-    _cleanup_deadline = math.inf
-    _wait: _Wait | None = None
-    _thread: NativeThread | None = None
-    _lost: tuple[weakref.ref[socket.socket], ...] = ()
-    _lost_inodes: tuple[int, ...] = ()
-
     def __init__(self, name: str) -> None:
+        #: Whether the worker has been given an `Interrupted`, or has lost a connection.
+        self.has_interrupted = False
+        self.has_ended = False
         self._name = name
+        self._has_raised = False
+        #: The call's token, once it is abandoned.
+        self._token: CancelToken | None = None
+        #: False until the ``on_abandon`` blocks have had their turn.
+        self._is_due = False
+        #: Whether a driver's own error may be the sign of the abandonment.
+        self._expects_errors = False
+        self._cleanup_deadline = math.inf
+        self._wait: _Wait | None = None
+        self._thread: NativeThread | None = None
+        #: The connections that we hung up on: in Python, and under a wait in C.
+        self._lost: tuple[weakref.ref[socket.socket], ...] = ()
+        self._lost_inodes: tuple[int, ...] = ()
         # We hang up only under this lock, and the worker takes it to leave a wait or
         # the call. So it cannot have lent the connection to another thread, or closed
         # it and freed its number, nor can its thread have gone on to another call. It
@@ -121,7 +120,7 @@ class SocketWatch:
         if not may_block:
             # A pool's check of a connection, or an event loop. Nothing waits here.
             return call()
-        is_stream = _socket_type(sock) == socket.SOCK_STREAM
+        is_stream = sock.type == socket.SOCK_STREAM
         is_http2 = is_stream and _connections.is_http2(sock)
         is_shared = kind is Kind.ACCEPT or is_http2 or not is_stream
         wait = _Wait(kind, sock, is_shared, sys.exception())
@@ -238,9 +237,10 @@ class SocketWatch:
                 self._look_for_wait_in_c()
             elif not wait.is_shared and self._must_stop(wait):
                 # Even if we did before: a connect that had not begun then is not ended.
-                is_send = wait.kind is Kind.SEND
-                if not (is_send and _connections.is_ready(wait.sock, to_send=True)):
+                if wait.kind is not Kind.SEND:
                     self._hang_up(wait)
+                elif not _connections.is_ready(wait.sock, to_send=True):
+                    self._hang_up(wait)  # a send is cut only if it blocks
 
     def _hang_up(self, wait: _Wait) -> None:
         if not wait.is_interrupted:
@@ -304,9 +304,6 @@ def _follows_stop_request(error: BaseException) -> bool:
             errors += each.exceptions
     return False
 
-
-#: `socket.socket.type`, without the cost of making an enum.
-_socket_type: Callable[[socket.socket], int] = vars(socket.SocketType)["type"].__get__
 
 #: The wait whose turn it is to read each shared socket, by the socket's id.
 _readers: dict[int, _Wait] = {}

@@ -31,8 +31,13 @@ from ..._util._checks import call_hook, call_sync, check_hook, require_trio
 from ..._util._errors import safe_repr
 from ..._util._fork import process_id
 from ..._util._log import log_error
-from .._calls._hooks import NO_HOOKS, Hooks, context_for_thread, run_hook
-from .._calls._reports import log_interrupted
+from .._calls._hooks import (
+    NO_HOOKS,
+    Hooks,
+    context_for_thread,
+    log_interrupted,
+    run_hook,
+)
 from ._operation import Operation, StartJob, files_in_use, watch_exit_and_fork
 
 T = TypeVar("T")
