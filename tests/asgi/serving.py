@@ -36,7 +36,7 @@ def with_lifespan(app):
 
 
 @asynccontextmanager
-async def serving(app, **settings):
+async def serving(app, *, stop=None, **settings):
     """Yield the port. On exit the server must stop by itself, with nothing stuck."""
     config = Config()
     config.bind = ["127.0.0.1:0"]
@@ -44,7 +44,8 @@ async def serving(app, **settings):
     config.graceful_timeout = config.keep_alive_timeout = 10 * PATIENCE
     for name, value in settings.items():
         setattr(config, name, value)
-    stop = trio.Event()
+    if stop is None:
+        stop = trio.Event()
     with trio.fail_after(2 * PATIENCE):
         async with trio.open_nursery() as nursery:
             [url, *_] = await nursery.start(

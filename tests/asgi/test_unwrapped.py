@@ -134,7 +134,9 @@ def quart():
         if trial.kind == "write":
             return FIRST + LAST
         if trial.kind == "file":
-            return await send_file(trial.path, mimetype="text/plain")
+            response = await send_file(trial.path, mimetype="text/plain")
+            response.response.buffer_size = 2**16  # as Starlette's; 8 KiB is slow
+            return response
         return events(trial)
 
     return app

@@ -173,6 +173,21 @@ async def test_shutdown_closes_with_1012_after_the_grace(
 
 
 @pytest.mark.slow
+async def test_1012_gets_out_while_the_server_stops_too(clock, version, release):
+    probe, shutdown = apps.Probe(release), CancelToken()
+    app = CancelMiddleware(apps.starlette(probe), token=shutdown, grace=25)
+    async with serving(app, stop=(stop := trio.Event())) as port:
+        async with websocket(port, version, "/push") as close_code:
+            await probe.started.wait()
+            shutdown.cancel("deploy")
+            stop.set()
+            await wait_all_tasks_blocked(0.01)
+            assert not probe.token.cancelled
+            clock.jump(25)
+            assert await close_code() == 1012
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", apps.FRAMEWORKS)
 async def test_client_that_floods_is_held_back(framework, release):
     probe, shutdown, sent = apps.Probe(release), CancelToken(), 0

@@ -1,7 +1,7 @@
 """What `CancelMiddleware` adds to a trivial request through Hypercorn.
 
 The client is in the same process. With a bare socket, nearly all the time is the
-server's, which is the hardest case.
+server's, which is the hardest case. Last comes a service at four times its capacity.
 """
 
 import statistics
@@ -21,7 +21,9 @@ from starlette.routing import Route
 from trio_abandon import CancelToken
 from trio_abandon.asgi import CancelMiddleware
 
+from ..asgi import apps
 from ..asgi.serving import client, connect, serving, with_lifespan
+from ..asgi.test_load import overload
 from .harness import measure, ratio, report
 
 HEADERS = [("host", "localhost"), ("x-timeout-ms", "20000")]
@@ -132,10 +134,10 @@ async def one(work, app, open_client):
         max_requests=100,
     )
     options = {"keep_alive_max_requests": 10**9, "loglevel": "ERROR", "errorlog": None}
-    apps = {"ours": wrapped, "without": app, "by hand": ByHand(app)}
+    rivals = {"ours": wrapped, "without": app, "by hand": ByHand(app)}
     async with AsyncExitStack() as stack:
         gets = {}
-        for name, each in apps.items():
+        for name, each in rivals.items():
             server = serving(with_lifespan(each), **options)
             port = await stack.enter_async_context(server)
             gets[name] = await stack.enter_async_context(open_client(port))
@@ -143,6 +145,17 @@ async def one(work, app, open_client):
     note = f"against {statistics.median(times['without']) * 1e6:,.0f} us"
     report(work, ratio(times, "ours", "without"), 1.4, note=note)
     report("  with a BaseHTTPMiddleware instead", ratio(times, "by hand", "without"))
+
+
+async def overloaded(work, **options):
+    answers = await overload(apps.starlette, "1.1", **options)
+    # The last two seconds of the load, when the queue has had time to build up.
+    served = sum(status == 200 and 1 < at + took <= 3 for at, status, took in answers)
+    refusals = [took for _, status, took in answers if status == 503]
+    note = f"slowest 503: {max(refusals) * 1000:.0f} ms" if refusals else ""
+    report(
+        f"share of capacity answered, {work}", served / 40 * 100, unit="%", note=note
+    )
 
 
 async def run():
@@ -154,6 +167,8 @@ async def run():
     await one("Quart-Trio, from a socket", quart(), http1)
     await one("plain ASGI, from a socket", plain, http1)
     await one("plain ASGI, from a socket, HTTP/2", plain, http2)
+    await overloaded("max_requests=8", max_requests=8)
+    await overloaded("no limit")
 
 
 def main():

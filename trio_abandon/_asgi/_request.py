@@ -123,6 +123,12 @@ class Settings:
 
 
 class Request:
+    """Serves one HTTP request or WebSocket, until its app has returned.
+
+    A hang-up, an alarm or a token records what has happened, and then calls
+    `_catch_up`, which works out from the whole state what has to follow.
+    """
+
     _nursery: trio.Nursery
 
     def __init__(
