@@ -130,6 +130,31 @@ async def test_failed_request_frees_its_place_and_reasons_are_bounded():
     assert (len(cancelled), cancelled["0"], cancelled["other"]) == (101, 2, 3)
 
 
+@pytest.mark.parametrize("stuck", ["the last send", "a background task"])
+async def test_place_is_free_once_the_response_has_ended(
+    autojump_clock, nursery, stuck
+):
+    async def app(scope, receive, send):
+        await send(start())
+        await send(body(b"part", more=True))
+        await trio.sleep(10)
+        await send(body())
+        await trio.sleep_forever()
+
+    async def send(message):
+        if stuck == "the last send" and message == body():
+            await trio.sleep_forever()
+
+    service, first = Service(nursery), Exchange()
+    service.middleware = CancelMiddleware(app, max_requests=1, timeout=30)
+    nursery.start_soon(service.middleware, first.scope, first.receive, send)
+    await trio.sleep(9)
+    assert (await service.ask("b")).statuses() == [503]
+    await trio.sleep(2)
+    assert (await service.ask("c")).statuses() == [200]
+    assert service.counts() == (1, 0, 1, {})
+
+
 class Backend:
     """Four at a time, each for 0.2 s: 20 a second."""
 

@@ -16,7 +16,7 @@ MAX_REASONS = 100
 class MiddlewareStatistics:
     """What `CancelMiddleware.statistics` returns. WebSockets are not counted."""
 
-    #: The requests that are in the app, those that only run a background task included.
+    #: The requests whose response the app is still working on.
     running: int
     #: The requests that wait for their turn under ``max_requests``.
     waiting: int

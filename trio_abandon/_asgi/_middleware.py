@@ -54,8 +54,8 @@ class CancelMiddleware:
     cannot be done, it is left to finish. After a complete response, only a token
     cancels the app.
 
-    At most ``max_requests`` requests are in the app at once. Another waits up to
-    ``max_wait`` seconds for its turn, and then gets 503 with ``Retry-After``.
+    The app works on at most ``max_requests`` responses at once. Another request waits
+    up to ``max_wait`` seconds for its turn, and then gets 503 with ``Retry-After``.
 
     A WebSocket has a token too, which a hang-up cancels. After ``token`` and ``grace``,
     it is closed with 1012 and its handler is cancelled. No other option applies to it.

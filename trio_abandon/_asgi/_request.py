@@ -171,6 +171,7 @@ class Request:
         self._alarm = trio.CancelScope(shield=True)
         self._reading = trio.CancelScope(shield=True)
         self._is_waiting = False
+        self._has_place = False
         self._is_counted = False
         self._hung_up = False
         #: Why the handler is cancelled, once it is.
@@ -227,6 +228,7 @@ class Request:
             self._receiver.drain()
             self._take_over(self._refuse, 503, True)
             return
+        self._has_place = True
         try:
             if must_wait:
                 # The client's deadline may have cancelled the wait just after the place
@@ -243,7 +245,12 @@ class Request:
             if rest is not None:
                 raise_as_is(rest)
         finally:
-            load.leave(self)
+            self._leave_place()
+
+    def _leave_place(self) -> None:
+        if self._has_place:
+            self._has_place = False
+            self._settings.load.leave(self)
 
     async def _wait_for_place(self) -> bool:
         self._is_waiting = True
@@ -315,6 +322,11 @@ class Request:
 
     def _record(self, message: Message) -> None:
         self._sender.record(message)
+        if self._sender.ended:
+            # No timeout bounds what is left: a client that does not read, or a stuck
+            # background task. A few of those would otherwise shut everyone out. And a
+            # client that asks again at once must not find its own request in the way.
+            self._leave_place()
         if self._sender.begun:
             self._client_deadline = math.inf
             if not self._timeout_counts():
