@@ -1,4 +1,8 @@
-"""`Hedger`: `hedge` with a budget, and a delay that it learns."""
+"""`Hedger`: `hedge` with a budget, and a delay that it learns.
+
+Each call is a `HedgedCall`, which asks the hedger's `HedgerState` before every extra
+attempt, and reports back how the call went.
+"""
 
 from __future__ import annotations
 
@@ -42,10 +46,11 @@ class Hedger:
         hedger = Hedger()
         row = await hedger.run(query, query)
 
-    Extra attempts, failovers included, never exceed ``budget * calls + burst``. Over
-    time, hedges also run for no more than about ``budget`` of the time that the calls
-    take, and while they seldom win, a tenth as many are sent. To choose between
-    several servers, give the hedger to `Replicas`.
+    An extra attempt is a *hedge* if it starts because the delay has passed, and a
+    *failover* if it replaces an attempt that failed. Together they never exceed
+    ``budget * calls + burst``. In the long run, hedges also get no more than about
+    ``budget`` of the time that the calls take, and while they seldom win, a tenth as
+    many are sent. To choose between several servers, give the hedger to `Replicas`.
 
     A hedger may serve several Trio runs, one after another or on several threads.
 
@@ -115,6 +120,9 @@ class Hedger:
 
         First attempts go on, and so do those that are running. A shorter pause never
         cuts a longer one short. Any thread may call this.
+
+        Under `Replicas`, a call still moves from a failing target to a healthy one.
+        To keep calls away from one target, use `Replicas.pause`.
         """
         check_number("seconds", seconds)
         self._state.pause(seconds)
@@ -133,7 +141,10 @@ class Hedger:
 
         Give one function for each attempt: ``run(fetch, fetch)``. With the budget
         spent, running attempts go on, and if none is left `ScopeFailed` is raised at
-        once. A cancelled call starts nothing more, and spends only what it started.
+        once.
+
+        If this is cancelled, it starts nothing more, and cancels and waits for the
+        attempts that are running. It spends only what it started.
         """
         accept, tolerate = race_rules(async_fns, accept, tolerate)
         winner: T = await HedgedCall(self, accept, tolerate).race(
@@ -151,15 +162,21 @@ class Hedger:
     ) -> AbstractAsyncContextManager[AsyncIterator[T], None]:
         """Like `run`, but race streams for their first item.
 
-        Use it as ``async with hedger.stream(ask, ask) as items``. Entering waits for
-        a winner, or raises `ScopeFailed`. The losers are cancelled and closed then,
-        and the winner when the block exits. The iterator gives the items that the
-        winner has read so far, and then reads one for each that is asked for. A
-        cancelled read loses nothing. Errors of the winner, of `ready` and of the
-        block's body come out ungrouped.
+        ::
 
-        Each attempt is opened, read and closed in one task, so a stream may hold a
-        nursery. Closing is shielded from cancellation, for at most 5 seconds.
+            async with hedger.stream(ask, ask) as chunks:
+                async for chunk in chunks:
+                    print(chunk)
+
+        Entering waits for a winner, or raises `ScopeFailed`. The losers are cancelled
+        and closed then, and the winner when the block exits. The iterator gives the
+        items that the winner has read so far, and then reads one for each that is
+        asked for. Errors of the winner, of ``ready`` and of the block's body come out
+        ungrouped. Each attempt is opened, read and closed in one task, so a stream
+        may hold a nursery.
+
+        A cancelled read loses no item. If the whole block is cancelled, every stream
+        is closed first. Closing is shielded from cancellation, for at most 5 seconds.
 
         Args:
             open_fns: One for each attempt. It gives an async iterable, an awaitable of
@@ -177,11 +194,15 @@ class Hedger:
 
 
 class HedgedCall(Pacer):
-    """Paces one call within its hedger's budget, and tells the hedger how it went."""
+    """Paces one call within its hedger's budget, and tells the hedger how it went.
+
+    An extra attempt that runs beside another is a *duplicate*. Only duplicates make a
+    server do work twice, so only their seconds are charged to the budget.
+    """
 
     _began: float | None = None  # when the first attempt started
-    _is_sample = False
-    _next_is_duplicate = False
+    _is_sample = False  # whether the delay will learn from the first attempt
+    _next_is_duplicate = False  # a note from `claim_extra` to `started`
 
     def __init__(
         self, hedger: Hedger, accept: Accept | None, tolerate: Tolerate

@@ -77,7 +77,12 @@ class CallRecord:
 
 
 class HedgerState:
-    """Any thread may use it, under Ctrl-C protection."""
+    """The books of one hedger. Any thread may use it, under Ctrl-C protection.
+
+    A call reports to it in this order: `begin_call`, then `claim_extra` and
+    `count_extra` for each extra attempt, `count_success` if it has a winner, and
+    always `end_call`.
+    """
 
     def __init__(
         self,
@@ -94,7 +99,7 @@ class HedgerState:
         self._estimate = DelayEstimate(_AIM * budget)
         self._attempts = _AttemptBudget(budget, burst)
         self._time = _TimeBudget(budget, burst)
-        self._record = _WinRecord(budget)
+        self._win_record = _WinRecord(budget)
         self._limiter = limiter
         self._pause = (Moment(), 0.0)  # when it began, and its seconds
         self._calls = self._running = 0
@@ -130,16 +135,18 @@ class HedgerState:
             self._calls += 1
             self._running += 1
             self._attempts.earn()
-            return self._calls % (1 + self._running // _CALLS_PER_SAMPLE) == 0
+            one_in = 1 + self._running // _CALLS_PER_SAMPLE
+            return self._calls % one_in == 0
 
     def claim_extra(self, call: CallRecord, *, duplicate: bool, free: bool) -> bool:
         """Pay for an extra attempt, or take nothing and return False.
 
-        A `duplicate` would run beside another attempt of the call. One that is `free`
-        needs no budget, but a pause and the limiter still hold it back.
+        A ``duplicate`` would run beside another attempt of the call. One that is
+        ``free`` moves a call off a failing replica. It needs no budget, and ignores a
+        pause, which that very replica may have asked for. It does need the limiter.
         """
         with lock:
-            if self.paused_for():
+            if not free and self.paused_for() > 0:
                 return self._deny(call)
             if not free and not self._can_afford(call, duplicate):
                 if duplicate:
@@ -151,7 +158,7 @@ class HedgerState:
             if not free:
                 self._attempts.spend()
                 if duplicate:
-                    self._record.note_hedge(self._calls)
+                    self._win_record.note_hedge(self._calls)
             return True
 
     def _can_afford(self, call: CallRecord, duplicate: bool) -> bool:
@@ -164,7 +171,7 @@ class HedgerState:
         # Whatever the record says, a call that is far later than any answer has been
         # is likely to be stuck, and may have no other way out.
         is_stuck = call.seconds > 2 * self._estimate.slowest_answer()
-        return is_stuck or self._record.allows_hedge(self._calls)
+        return is_stuck or self._win_record.allows_hedge(self._calls)
 
     def _deny(self, call: CallRecord) -> bool:
         if not call.denied:
@@ -180,6 +187,7 @@ class HedgerState:
                 self._hedges += 1
 
     def count_success(self, index: int, first_attempt_ran: float | None) -> None:
+        """Attempt ``index`` won. The seconds are ``None`` if they are no sample."""
         with lock:
             if index > 0:
                 self._wins += 1
@@ -192,11 +200,11 @@ class HedgerState:
             self._attempts.cap_savings(self._running)
             self._time.settle(call.seconds, call.duplicate_seconds)
             if call.duplicate_won:
-                self._record.add(_WIN)
+                self._win_record.add(_WIN)
             elif call.duplicates:
-                self._record.add(_LOSS)
+                self._win_record.add(_LOSS)
             elif call.over_budget and self.learns_delay:
-                self._record.add(_REFUSAL)
+                self._win_record.add(_REFUSAL)
             self._estimate.end_call(
                 call.delay, hedged=call.hedged, succeeded=call.succeeded
             )
@@ -219,7 +227,7 @@ class _AttemptBudget:
 
     def cap_savings(self, running: int) -> None:
         # Or a long quiet spell would pay for doubling the load in an outage. What the
-        # running calls earned is exempt, or a batch of any size would get only `burst`.
+        # running calls earned is exempt, or a batch of any size would get only the burst.
         self._credit = min(self._credit, self._most_saved + self._per_call * running)
 
     def has_credit(self) -> bool:
@@ -320,17 +328,19 @@ _MIN_SAMPLES = 20
 
 
 class DelayEstimate:
-    """The time that `share` of recent first attempts outlasted.
+    """The time that ``share`` of recent first attempts outlasted.
 
     An attempt that lost to a hedge counts with the time that it had run, or the
     estimate would drift low. But attempts that would never have answered lose at any
-    delay. If they are more than `share`, they would raise it until nothing is hedged,
+    delay. If they are more than ``share``, they would raise it until nothing is hedged,
     so the attempts that did answer set a cap.
     """
 
     def __init__(self, share: float) -> None:
-        size = _TAIL_SAMPLES / max(share, _TAIL_SAMPLES / _MAX_WINDOW)
-        window = max(round(size), _MIN_WINDOW)
+        if share * _MAX_WINDOW <= _TAIL_SAMPLES:
+            window = _MAX_WINDOW
+        else:
+            window = max(round(_TAIL_SAMPLES / share), _MIN_WINDOW)
         self._attempts = _Quantile(min(share, 1), window)
         self._answers = _Quantile(min(share, _CAP_SHARE), window)
         self._backoff = 0.0
@@ -338,7 +348,7 @@ class DelayEstimate:
         self._update()
 
     def add(self, seconds: float, answered: bool = True) -> None:
-        """A first attempt answered after `seconds`, or lost to a hedge then."""
+        """A first attempt answered after ``seconds``, or lost to a hedge then."""
         self._attempts.add(seconds)
         if answered:
             self._answers.add(seconds)
@@ -370,7 +380,7 @@ class DelayEstimate:
 
 
 class _Quantile:
-    """The time that only `share` of the last `window` samples outlast.
+    """The time that only ``share`` of the last ``window`` samples outlast.
 
     The window slides by samples and not by time, so any clock will do.
     """
@@ -389,7 +399,8 @@ class _Quantile:
         self._by_age.append(seconds)
         insort(by_size, seconds)
         if len(by_size) >= _MIN_SAMPLES:
-            self.seconds = by_size[-1 - int(self._share * (len(by_size) - 1))]
+            slower = int(self._share * (len(by_size) - 1))
+            self.seconds = by_size[-1 - slower]
 
     def largest(self) -> float:
-        return max(self._by_size[-1:], default=0)
+        return self._by_size[-1] if self._by_size else 0

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeAlias, TypeVar, final
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, final
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -82,9 +82,9 @@ class Replicas(Generic[TargetT]):
     that doubles up to 30 seconds. One call then tries it, and goes on to a healthy
     target if it is still down. If all sit out, all are used.
 
-    Moving a call from a failing target to a healthy one needs no budget. Other extra
-    attempts are limited by the hedger. Like a hedger, this may serve several Trio
-    runs, on any threads.
+    Moving a call from a failing target to a healthy one needs no budget, and goes on
+    during `Hedger.pause`. Other extra attempts are limited by the hedger. Like a
+    hedger, this may serve several Trio runs, on any threads.
 
     Args:
         targets: Any objects, such as clients, URLs or functions. At least one.
@@ -192,7 +192,7 @@ class Replicas(Generic[TargetT]):
         tolerate: Tolerate = Exception,
         **options: Any,
     ) -> T:
-        """Without `hedge`, only a failure starts another attempt, as for a POST."""
+        """Without ``hedge``, only a failure starts another attempt, as for a POST."""
         async_fns = self._one_for_each_attempt(async_fn)
         accept, tolerate = race_rules(async_fns, accept, tolerate)
         call = _ReplicaCall(self._hedger, self._roster, accept, tolerate, hedge=hedge)
@@ -233,7 +233,12 @@ class Replicas(Generic[TargetT]):
 
 
 class _ReplicaCall(HedgedCall):
-    """A hedged call that leases a target for each attempt."""
+    """A hedged call that leases a target for each attempt.
+
+    The call is *stranded* when it has no attempt running on a healthy target: they
+    have all failed, or their targets are known to be in trouble. Its next attempt is
+    then a rescue and not a gamble, so it is free of the budget.
+    """
 
     # A call that the budget has refused gets its hedge for nothing once its target
     # sits out. Nothing wakes it then, so it has to ask more often.
@@ -255,13 +260,12 @@ class _ReplicaCall(HedgedCall):
             _DELAYS_IF_AS_BUSY * self.delay, self.state.max_delay
         )
         self._leases: list[_Lease] = []  # by the attempt's index
-        self._undecided: dict[int, _Lease] = {}
+        self._undecided: dict[int, _Lease] = {}  # those that may still win
         self._winner: _Lease | None = None
 
     def bind(self, index: int, async_fn: Callable[..., object]) -> Callable[[], object]:
         if index == 0:
-            can_move = self._may_hedge and not self.paused_for()
-            self._add(self._roster.lease_first(can_move=can_move))
+            self._add(self._roster.lease_first(can_move=self._may_hedge))
             if not self._may_hedge:
                 self.delay = math.inf
             elif self.delay == math.inf and self.state.learns_delay:
@@ -276,12 +280,17 @@ class _ReplicaCall(HedgedCall):
         self._undecided[len(self._leases)] = lease
         self._leases.append(lease)
 
+    def paused_for(self) -> float:
+        return 0  # a free attempt may become possible in the middle of a pause
+
     def is_timed(self) -> bool:
         if not self._may_hedge:
             return False
         # A delay that was learned from a quick fallback, during an outage, would make
         # the primary lose every trial afterwards.
-        return not self._roster.in_order or self._leases[0].replica.position == 0
+        if self._roster.in_order:
+            return self._leases[0].replica.position == 0
+        return True
 
     def claim_extra(self, *, free: bool = False) -> bool:
         roster = self._roster
@@ -298,12 +307,14 @@ class _ReplicaCall(HedgedCall):
                 return False
             # Free attempts cannot snowball. If the targets that they go to fail as
             # well, those soon sit out, and attempts on them need the budget.
-            if not super().claim_extra(free=stranded and not roster.sits_out(replica)):
+            free = stranded and not roster.sits_out(replica)
+            if not super().claim_extra(free=free):
                 return False
             self._add(roster.lease(replica))
             return True
 
     def _is_too_soon_for(self, replica: _Replica) -> bool:
+        """Whether a hedge to ``replica`` should wait: see `_DELAYS_IF_AS_BUSY`."""
         if self._roster.in_order or self._delay_if_as_busy == self.delay:
             return False
         busiest = max(lease.replica.running for lease in self._undecided.values())
@@ -388,8 +399,14 @@ class _Replica:
         return max(self.out_until, self.paused_until) - _ROUNDING
 
 
-# The second number is unique, so two replicas are never compared.
-_Entry: TypeAlias = tuple[float, int, _Replica]
+class _Entry(NamedTuple):
+    """A replica's place in a ranking. The lowest comes first."""
+
+    score: float
+    tiebreak: int  # unique in its ranking, so two replicas are never compared
+    replica: _Replica
+
+
 _Ranking: TypeAlias = list[_Entry]
 
 
@@ -428,8 +445,8 @@ class _Roster:
         moment = Moment()
         self.now += moment.since(self._moment)
         self._moment = moment
-        while self._returns and self._returns[0][0] <= self.now:
-            self._rank(self._returns[0][2])
+        while self._returns and self._returns[0].score <= self.now:
+            self._rank(self._returns[0].replica)
         return self.now
 
     def sits_out(self, replica: _Replica) -> bool:
@@ -439,49 +456,53 @@ class _Roster:
         return not replica.seconds_out and not self.sits_out(replica)
 
     def _rank(self, replica: _Replica) -> None:
-        """Move `replica` to where it now belongs."""
+        """Move ``replica`` to where it now belongs."""
         for ranking, entry in replica.places:
             del ranking[bisect_left(ranking, entry)]
-        entry = (replica.running, replica.turn, replica)
+        entry = _Entry(replica.running, replica.turn, replica)
         if replica.position is None:
             replica.places = []
         elif self.sits_out(replica):
-            # These take turns even with `in_order`, so that when all sit out, the
+            # These take turns even with ``in_order``, so that when all sit out, the
             # first to recover is found at once.
-            comeback = (replica.back_at, replica.turn, replica)
+            comeback = _Entry(replica.back_at, replica.turn, replica)
             replica.places = [(self._out, entry), (self._returns, comeback)]
         else:
             if self.in_order:
-                entry = (0, replica.position, replica)
+                entry = _Entry(0, replica.position, replica)
             ranking = self._due if replica.seconds_out else self._healthy
             replica.places = [(ranking, entry)]
         for ranking, entry in replica.places:
             insort(ranking, entry)
 
     def lease_first(self, *, can_move: bool) -> _Lease:
-        """Pick for a call's first attempt. `can_move` says that it may have another."""
+        """Pick for a first attempt. A call that ``can_move`` may be hedged later."""
         with lock:
             self.read_clock()
             if self._due and self._is_time_for_a_trial(can_move):
-                replica = self._due[0][2]
+                replica = self._due[0].replica
                 self._sit_out(replica, 2 * replica.seconds_out)
                 return self.lease(replica)
-            return self.lease((self._healthy or self._out)[0][2])
+            if self._healthy:
+                return self.lease(self._healthy[0].replica)
+            return self.lease(self._out[0].replica)
 
     def _is_time_for_a_trial(self, can_move: bool) -> bool:
         if not self._healthy:
             return True
         if self.in_order and self._healthy[0] < self._due[0]:
-            return False
+            return False  # a fallback is not tried while a better target is well
         # A call that cannot move is lost if the target is still down, so it leaves the
         # trial to others. But there may be no others, so it does not for ever.
-        replica = self._due[0][2]
-        return can_move or self.now >= replica.out_until + replica.seconds_out
+        if can_move:
+            return True
+        replica = self._due[0].replica
+        return self.now >= replica.out_until + replica.seconds_out
 
     def find_other(
         self, tried: list[_Replica], *, last_resort: bool
     ) -> _Replica | None:
-        """The best target for an extra attempt. As a `last_resort`, one that is out."""
+        """The best target for an extra attempt. Only a ``last_resort`` may be out."""
         candidates = itertools.chain(self._healthy, self._due)
         if last_resort:
             candidates = itertools.chain(candidates, self._out)

@@ -190,8 +190,8 @@ class StreamBlock(Generic[T]):
     ) -> BaseException | None:
         """Pick what the block raises, and log the errors that it leaves out.
 
-        ``exc`` is the body's. ``escaped`` is the scope's: a cancellation, or a Ctrl-C and
-        its like from an attempt.
+        ``exc`` is the body's. ``escaped`` is the scope's: a cancellation, or a
+        Ctrl-C and its like from an attempt.
         """
         error = exc
         if escaped is not None or self._misuses:
@@ -238,7 +238,7 @@ class _Items(Generic[T]):
 class _StreamAttempt(Generic[T]):
     """Reads until it could win. From then on it reads one item for each `receive`.
 
-    ``on_misuse`` gets an error of ``ready``, or the `TypeError` for a bad open function.
+    ``on_misuse`` gets an error of ``ready``, or a bad open function's `TypeError`.
     """
 
     def __init__(
@@ -423,8 +423,8 @@ async def _read_stream(
 ) -> None:
     """Open a stream, give its iterator to ``read``, and close it even if cancelled.
 
-    If ``open_fn`` needs arguments, or gives something that is no stream, ``refuse`` gets
-    the `TypeError`, and must cancel this call.
+    If ``open_fn`` needs arguments, or gives something that is no stream, ``refuse``
+    gets the `TypeError`, and must cancel this call.
 
     Call it under Ctrl-C protection, or an interrupt could skip the closing.
     """
