@@ -21,6 +21,7 @@ from .harness import compare, report
 
 REPLICAS, WORKERS = 6, 2
 MEAN_SECONDS = 0.01
+SEEDS = 1, 2
 PATIENCE = 2  # the seconds after which a caller gives up
 
 
@@ -89,10 +90,8 @@ def round_robin(servers):
 
 
 def hedged_round_robin(servers):
-    hedger, turns = (
-        Hedger(),
-        itertools.cycle(itertools.pairwise([*servers, servers[0]])),
-    )
+    hedger = Hedger()
+    turns = itertools.cycle(itertools.pairwise([*servers, servers[0]]))
     return lambda attempt: hedger.run(*(partial(attempt, s) for s in next(turns)))
 
 
@@ -231,9 +230,7 @@ def main():
 if __name__ == "__main__":
     table = {}
     for name, scenario in SCENARIOS.items():
-        row = {
-            key: average(scenario, make, range(1, 6)) for key, make in CLIENTS.items()
-        }
+        row = {key: average(scenario, make, SEEDS) for key, make in CLIENTS.items()}
         table[name] = row
         cells = [describe(*cell) for cell in row.values()]
         print(f"| {name} | {scenario.load:.0%} | {' | '.join(cells)} |", flush=True)
