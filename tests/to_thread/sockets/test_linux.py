@@ -117,7 +117,15 @@ def test_a_wait_that_begins_later_ends(server):
     assert isinstance(after_abandonment(caught, read, ours), ConnectionError)
 
 
-def test_a_read_that_follows_select_is_interrupted(server):
+def test_a_read_that_follows_select_is_interrupted(server, monkeypatch):
+    def reset_and_dawdle(self, is_spared):
+        inode = reset(self, is_spared)
+        if inode is not None:  # let the woken worker get as far as it can
+            wait_for(lambda: is_asleep(self._id))
+        return inode
+
+    reset = _linux.NativeThread.reset_connection
+    monkeypatch.setattr(_linux.NativeThread, "reset_connection", reset_and_dawdle)
     ours, _ = server.pair()
     ours.setblocking(False)
     error = error_once_abandoned(lambda: WAITS["select"](ours) and ours.recv(1))

@@ -114,7 +114,11 @@ class SocketWatch:
         self, kind: Kind, sock: socket.socket, may_block: bool, call: Callable[[], T]
     ) -> T:
         """Make one of the worker's socket calls."""
-        if self.has_interrupted and self._has_lost(sock):
+        # A reset wakes the worker from a wait in C before `look` has noted the loss.
+        # The lock makes the worker's next call wait for that note.
+        with self._lock:
+            is_lost = self._has_lost(sock)
+        if is_lost:
             # Or it would get an end of file, or an error that it may retry.
             raise self._interrupted()
         if not may_block:
