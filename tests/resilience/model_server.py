@@ -10,6 +10,7 @@ import contextlib
 import json
 from dataclasses import dataclass
 
+import h11
 import pytest
 import trio
 
@@ -35,6 +36,7 @@ class Reply:
     text: str = "one two three"
     status: int = 200
     stall: str | None = None
+    retry_after: int | None = None
 
     @property
     def tokens(self):
@@ -120,7 +122,10 @@ async def answer(exchange, reply):
     await reply.reach("headers")
     if reply.status != 200:
         error = {"type": "error", "error": {"type": "api_error", "message": reply.text}}
-        await exchange.respond(reply.status, json.dumps(error))
+        headers = [("retry-after", str(reply.retry_after))] if reply.retry_after else []
+        await exchange._send(h11.Response(status_code=reply.status, headers=headers))
+        await exchange.write(json.dumps(error).encode())
+        await exchange.end()
     elif not json.loads(exchange.body).get("stream"):
         body = (anthropic_body if is_anthropic else openai_body)(reply)
         await exchange.respond(200, json.dumps(body))
