@@ -5,6 +5,7 @@ import gc
 import itertools
 import linecache
 import math
+import signal
 import sys
 import weakref
 from contextlib import nullcontext
@@ -448,6 +449,34 @@ def test_ctrl_c_at_each_line_of_ours_comes_out_as_it_is():
         if trio.run(main) is None:
             break
     assert lines >= 0 < point
+
+
+def test_ctrl_c_while_our_tasks_end_keeps_the_apps_error():
+    @trio.lowlevel.enable_ki_protection  # so Trio delivers it to the task that waits
+    async def receive():
+        try:
+            await trio.sleep_forever()
+        finally:
+            signal.raise_signal(signal.SIGINT)
+            with trio.CancelScope(shield=True):
+                await trio.testing.wait_all_tasks_blocked()
+
+    async def app(receive, send):
+        raise KeyError
+
+    async def main():
+        exchange = Exchange()
+        exchange.receive = receive
+        with pytest.raises(KeyboardInterrupt) as caught:
+            await exchange.run(app)
+        assert isinstance(caught.value.__context__, KeyError)
+        assert not caught.value.__suppress_context__
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        trio.run(main)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
 
 
 async def test_token_that_is_kept_does_not_keep_its_request(autojump_clock):

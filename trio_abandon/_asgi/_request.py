@@ -178,7 +178,8 @@ class Request:
         self._reason: str | None = None
         #: We have taken the response over from the app. It is set when we are done.
         self._answered: trio.Event | None = None
-        self._answer_error: Exception | None = None
+        #: What went wrong in our own tasks. It is raised once the app has returned.
+        self._error: BaseException | None = None
         #: The app has returned, and nothing is left to cancel.
         self._is_over = False
 
@@ -288,12 +289,13 @@ class Request:
         try:
             await close_nursery()
         except BaseExceptionGroup as group:  # Ctrl-C
-            raise group.exceptions[0] from None
+            self._error = group.exceptions[0]
         finally:
             self._receiver.close()
             del self._context  # it refers back to us: leave no cycle
-        if self._answer_error is not None:
-            raise self._answer_error
+        # Raised outside the `except`, it has the app's own error as its context.
+        if self._error is not None:
+            raise self._error
 
     @enable_ki_protection
     async def _send(self, message: Message) -> None:
@@ -522,7 +524,7 @@ class Request:
         except trio.Cancelled:
             pass  # by the server. The app gets its own, or has ended with an error.
         except Exception as error:
-            self._answer_error = error  # raised here, it would cancel the handler
+            self._error = error  # raised here, it would cancel the handler
         finally:
             self._answered.set()
 
