@@ -198,6 +198,25 @@ async def test_a_call_cancelled_in_flight_spends_nothing(
         assert await tokens_left(client, key, 10) == 9
 
 
+async def test_cancelled_waiters_leave_even_if_the_server_is_slow(
+    client, proxy, key, monkeypatch
+):
+    monkeypatch.setattr(_limiter, "_LEAVE_TIMEOUT", 0.05)
+    async with coredis.Redis.from_url(proxy.url) as slow:
+        limiter = SharedRateLimiter(slow, key, NEVER)
+        await limiter.acquire()
+        async with trio.open_nursery() as second:
+            second.start_soon(limiter.acquire)
+            async with trio.open_nursery() as first:
+                first.start_soon(limiter.acquire)
+                await until_queued(client, key, 2)
+                proxy.requests_pass = gate = trio.Event()
+                first.cancel_scope.cancel()
+            second.cancel_scope.cancel()
+        gate.set()
+        await until_queued(client, key, 0)
+
+
 async def test_a_call_that_its_own_cancel_overtakes_spends_nothing(client, key):
     limiter = SharedRateLimiter(client, key, NEVER, burst=10)
     await limiter._call("leave", calls={"late:0": {"cost": 5}})

@@ -8,6 +8,7 @@ import json
 import math
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import resources
 from types import TracebackType
 from typing import Any, final
@@ -27,6 +28,7 @@ from ._server import (
     check_client,
     check_text,
     escape,
+    run_in_client,
 )
 
 _SCRIPT = Script(resources.files(__package__).joinpath("_limiter.lua").read_text())
@@ -247,22 +249,22 @@ class SharedRateLimiter:
     async def _leave(self, call_id: str, costs: Costs) -> None:
         """Give up a call's place, or its tokens if it was let through unbeknown to us.
 
-        Thousands may be cancelled at once. Whoever gets the lock speaks for all so far,
-        as a round trip for each would not fit in the time.
+        Thousands may be cancelled at once, so whoever gets the lock speaks for all so
+        far. That goes on in a task of the client's, even if our caller has run out of
+        time to wait for it: a slow server or a busy loop must not cost it its tokens.
         """
-        self._leaving[call_id] = costs
-        try:
-            with trio.move_on_after(_LEAVE_TIMEOUT, shield=True):
-                async with self._leaving_lock:
-                    if call_id in self._leaving:
-                        calls, self._leaving = self._leaving, {}
-                        await self._call("leave", calls=calls)
-        except Exception:
-            # The caller must get its own error. The server drops the ticket when its
-            # turn goes unused, as it does a killed process's.
-            pass
-        finally:
-            self._leaving.pop(call_id, None)
+
+        async def tell_the_server() -> None:
+            self._leaving[call_id] = costs
+            async with self._leaving_lock:
+                if call_id in self._leaving:
+                    calls, self._leaving = self._leaving, {}
+                    await self._call("leave", calls=calls)
+
+        # If this fails, the caller must still get its own error. The server drops the
+        # ticket when its turn goes unused, as it does a killed process's.
+        with suppress(Exception), trio.move_on_after(_LEAVE_TIMEOUT, shield=True):
+            await run_in_client(self._client, tell_the_server)
 
     async def __aenter__(self) -> None:
         await self.acquire()

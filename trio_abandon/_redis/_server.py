@@ -60,7 +60,7 @@ def escape(name: str, text: str) -> str:
     return quote(text, safe="", errors="surrogatepass")
 
 
-async def _run_in_client(client: Client, async_fn: Callable[[], Awaitable[T]]) -> T:
+async def run_in_client(client: Client, async_fn: Callable[[], Awaitable[T]]) -> T:
     """Run ``async_fn`` in a task of the client's, which our cancellation leaves alone.
 
     A command that is cancelled while it connects costs coredis 6.9 a slot of its pool
@@ -111,7 +111,7 @@ class Script:
             except NoScriptError:
                 return await client.eval(self._source, list(keys), args)
 
-        return cast("list[Any]", await _run_in_client(client, call))
+        return cast("list[Any]", await run_in_client(client, call))
 
 
 class Subscription:
@@ -181,7 +181,7 @@ class Subscription:
         return type(borrowed)(location, **options)  # a Unix socket
 
     async def _run_one_connection(self) -> None:
-        connection = await _run_in_client(self._client, self._new_connection)
+        connection = await run_in_client(self._client, self._new_connection)
         async with trio.open_nursery() as nursery:
             with trio.fail_after(HEARTBEAT):
                 await nursery.start(connection.run)
