@@ -15,9 +15,11 @@ from trio_abandon import to_thread
 from trio_abandon.to_thread._stdio import _stdin
 from trio_abandon.to_thread._stdio._text_files import newline_of
 
-from ..streams.tools import cancel_when_blocked
+from ..streams.tools import cancel_when_blocked, cpython_only
 
-NEWLINES = [None, "", "\n", "\r", "\r\n"]
+NEWLINES = [None, "\n"]
+if sys.implementation.name == "cpython":
+    NEWLINES += ["", "\r", "\r\n"]
 # In UTF-16, the last three characters hold bytes that look like line ends.
 TEXT = "é\n\nb\r\nc\rd\r\r\n\ufeffe\u0a0a\u0100\u0d0a\nlast\r"
 
@@ -113,6 +115,7 @@ async def test_a_stand_in_ends_its_own_lines(newline, monkeypatch):
     assert results[0] == results[1]
 
 
+@cpython_only
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "shift_jis"])
 def test_cpython_still_shows_a_files_newline_to_the_collector(encoding):
     for newline in NEWLINES:

@@ -12,7 +12,7 @@ from trio_abandon import CancelToken, ScopedValue, TokenCancelled, to_thread
 from trio_abandon.to_thread import wrap_iterator
 from trio_abandon.to_thread._streams import _iterator
 
-from .tools import Steered, cancel_when_blocked, open_pipe, until
+from .tools import Steered, cancel_when_blocked, cpython_only, open_pipe, until
 
 
 async def collect(iterable):
@@ -212,6 +212,7 @@ async def test_a_generator_that_has_run_out_gives_its_thread_back_unasked(held):
     await until(lambda: not held)
 
 
+@cpython_only
 @pytest.mark.parametrize("in_a_step", [False, True])
 async def test_a_dropped_generator_ends_on_its_own_thread(in_a_step, held):
     source, threads, user = Steered(1), [], contextvars.ContextVar("user")

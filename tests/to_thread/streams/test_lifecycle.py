@@ -74,6 +74,7 @@ async def test_the_error_of_a_dropped_stream_is_logged(kind, caplog):
     file.give(error := OSError())
     await to_thread.wait_abandoned_done()
     gc.collect()
+    gc.collect()  # PyPy runs a channel's finalizer first, and its guard's only now
     assert logged(caplog) == [("INFO", error)]
 
 

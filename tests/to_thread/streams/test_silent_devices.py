@@ -21,7 +21,7 @@ async def assert_silent(reader):
 @posix_only
 @pytest.mark.parametrize("timeout", [0, 0.005, None])
 async def test_a_serial_port(timeout):
-    import serial
+    serial = pytest.importorskip("serial")
 
     master, slave = os.openpty()
     with open(master, "wb", 0) as device, open(slave):
@@ -34,7 +34,8 @@ async def test_a_serial_port(timeout):
 
 @pytest.fixture(scope="module")
 def contexts():
-    import trustme
+    # Under Wine it is installed, but its compiled part does not load.
+    trustme = pytest.importorskip("trustme", exc_type=ImportError)
 
     authority = trustme.CA()
     server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -16,6 +16,10 @@ import trio
 
 from tests.helpers import PATIENCE
 
+cpython_only = pytest.mark.skipif(
+    sys.implementation.name != "cpython", reason="needs CPython's collector"
+)
+
 
 class Steered:
     """A file and an iterator, each of whose steps blocks until it is given a result."""

@@ -28,14 +28,7 @@ from .._streams._reader import MAX_LINE, ReadBuffer, Reader
 from .._streams._worker import SerialWorker, UsageGuard, broken_by, unless_closed
 from ._stdout import lock_for, write_and_wait
 from ._terminal import cut_line_length, drop_typed_ahead, end_console_read
-from ._text_files import (
-    CAN_SEE_NEWLINE,
-    FileLock,
-    LineFormat,
-    has_read_text,
-    newline_of,
-    own_buffer,
-)
+from ._text_files import FileLock, LineFormat, has_read_text, newline_of, own_buffer
 
 NAME = "to_thread.stdin()"
 
@@ -44,6 +37,9 @@ _SETTLE = 1.0
 
 #: The most seconds that a worker waits for a key where Trio cannot.
 _WATCH = 0.05
+
+#: About the most bytes of a long line that a worker fetches at a time.
+_LONGEST_TRIP = 4 * CHUNK_SIZE
 
 #: What `open` puts under a buffer. A Windows console has a class of its own.
 _RAW_FILES = io.FileIO, getattr(io, "_WindowsConsoleIO", io.FileIO)
@@ -147,7 +143,7 @@ class StdinSource(ReadBuffer):
                 worker.start(chunk_reader(buffer), CHUNK_SIZE)
             return
         if _files.CAN_POLL and not self._left_in_buffer:
-            is_ready = poll(raw, selectors.EVENT_READ, 0) or await _wait_readable(raw)
+            is_ready = _has_come(raw) or await _wait_readable(raw)
             if not is_ready:
                 worker.start(_watch, raw)
                 return
@@ -165,19 +161,31 @@ class StdinSource(ReadBuffer):
         the file's own buffer, where the built-in `input` will find them too.
         """
         buffer: io.BufferedReader = self._file.buffer
-        must_poll = _files.CAN_POLL and not self._left_in_buffer
-        self._left_in_buffer = 0
+        left, self._left_in_buffer = self._left_in_buffer, 0
+        must_poll = _files.CAN_POLL and not left
         # Another process may have read the bytes since Trio saw them.
-        if must_poll and not poll(buffer.raw, selectors.EVENT_READ, 0):
+        if must_poll and not _has_come(buffer.raw):
             return None
-        ahead = buffer.peek()
-        if not ahead:  # the raw file can tell the end from "not yet"
-            return buffer.raw.read(1)
-        size = len(ahead)
-        if one_line and b"\n" in ahead:
-            size = ahead.index(b"\n") + 1
-        self._left_in_buffer = len(ahead) - size
-        return buffer.read(size)
+        if one_line:
+            chunk = self._read_up_to_newline(buffer)
+        else:  # all that is in the buffer, or else one read
+            chunk = buffer.read1(max(CHUNK_SIZE, left))
+        return chunk or buffer.raw.read(1)  # which can tell the end from "not yet"
+
+    def _read_up_to_newline(self, buffer: io.BufferedReader) -> bytes:
+        # The buffer is small. A trip to a thread for each fill would make a long line
+        # several times slower, so go on for as long as that cannot block.
+        chunk = bytearray()
+        while ahead := buffer.peek():
+            if b"\n" in ahead:
+                size = ahead.index(b"\n") + 1
+                self._left_in_buffer = len(ahead) - size
+                chunk += buffer.read(size)
+                break
+            chunk += buffer.read(len(ahead))
+            if len(chunk) >= _LONGEST_TRIP or not _has_come(buffer.raw):
+                break
+        return bytes(chunk)
 
     async def read_text_line(self) -> str:
         """Return what the file's ``readline`` would. If cancelled, it takes nothing.
@@ -290,9 +298,14 @@ async def _wait_readable(raw: io.RawIOBase) -> bool:
 # In the worker. None means "ask again".
 
 
+def _has_come(raw: io.RawIOBase) -> bool:
+    """Whether we know that a read would not block."""
+    return _files.CAN_POLL and poll(raw, selectors.EVENT_READ, 0)
+
+
 def _read_if_ready(raw: io.RawIOBase) -> bytes | None:
     # Another process may have read the bytes since Trio saw them.
-    return raw.read(CHUNK_SIZE) if poll(raw, selectors.EVENT_READ, 0) else None
+    return raw.read(CHUNK_SIZE) if _has_come(raw) else None
 
 
 def _watch(raw: io.RawIOBase) -> None:
@@ -345,8 +358,6 @@ def _current_source() -> StdinSource:
             read_raw = False
         elif text.isatty():
             read_raw = True
-        elif not CAN_SEE_NEWLINE:
-            read_raw = False
         else:
             read_raw = (id(file), False) not in _sources and not has_read_text(text)
         if read_raw:

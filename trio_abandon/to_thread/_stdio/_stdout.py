@@ -37,7 +37,7 @@ from .._streams._files import (
 from .._streams._operation import Operation
 from .._streams._worker import SerialWorker, unless_closed
 from .._streams._writer import Writer
-from ._text_files import CAN_SEE_NEWLINE, FileLock, newline_of, own_buffer
+from ._text_files import FileLock, newline_of, own_buffer
 
 _writers: dict[str, Writer] = {}
 
@@ -240,7 +240,7 @@ def _print(file: Any, text: str) -> None:
 def _can_encode_for(file: io.TextIOWrapper) -> bool:
     # Only the text layer knows whether it has sent its byte order mark yet.
     has_mark = "".encode(file.encoding) != b""
-    return CAN_SEE_NEWLINE and _is_standard(file) and not has_mark
+    return _is_standard(file) and not has_mark
 
 
 def _write_bytes(file: Any, buffer: Any, data: bytes) -> None:

@@ -22,9 +22,6 @@ from ..._cancel._latch import Latch
 from .._calls._slots import Slots, lock
 from .._streams._files import bypasses
 
-#: Whether `newline_of` works. If not, the text layer has to end the lines itself.
-CAN_SEE_NEWLINE = sys.implementation.name == "cpython"
-
 #: Where a mark gives the byte order, the plain encoding that each mark stands for.
 _MARKS = {
     "utf-16": {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"},
@@ -53,13 +50,20 @@ def newline_of(file: io.TextIOWrapper) -> str | None:
     No attribute has it. CPython shows it to the collector, right after the encoder and
     the decoder, unless it is None. Text that waits to be written comes next and could
     be taken for it, so flush a file that writes before you ask.
+
+    PyPy does not show it. There we can only tell the two settings apart that files have
+    by default: None, and the line feed of the standard streams on POSIX.
     """
+    parts = gc.get_referents(file)
+    if sys.implementation.name != "cpython":  # pragma: no cover
+        translates = any(isinstance(it, io.IncrementalNewlineDecoder) for it in parts)
+        return "\n" if file.readable() and not translates else None
     coders = (
         codecs.IncrementalEncoder,
         codecs.IncrementalDecoder,
         io.IncrementalNewlineDecoder,
     )
-    for part, following in itertools.pairwise(gc.get_referents(file)):
+    for part, following in itertools.pairwise(parts):
         if isinstance(part, coders) and not isinstance(following, coders):
             return str(following) if following in ("", "\n", "\r", "\r\n") else None
     return None
