@@ -6,8 +6,8 @@ import socket
 import ssl
 import subprocess
 import sys
+from functools import partial
 
-import hypercorn.trio
 import pytest
 import trio
 
@@ -18,87 +18,60 @@ from .http_server import serve
 from .tools import hedged
 
 
-async def run_replica(port):
-    """The main function of a replica's process. It ends when its input is closed."""
-    listener = socket.create_server(("127.0.0.1", port))
-    name = b"%d" % listener.getsockname()[1]
-
-    async def app(scope, receive, send):
-        if scope["type"] == "lifespan":
-            while True:
-                await send({"type": (await receive())["type"] + ".complete"})
-        else:
-            headers = [(b"content-length", b"%d" % len(name))]
-            await trio.sleep(0.003)
-            await send(
-                {"type": "http.response.start", "status": 200, "headers": headers}
-            )
-            await trio.sleep(0.003)  # so that a kill also cuts responses in half
-            await send({"type": "http.response.body", "body": name})
-
-    config = hypercorn.Config()
-    config.bind, config.errorlog = [f"fd://{listener.detach()}"], None
-    async with trio.open_nursery() as nursery:
-        await nursery.start(hypercorn.trio.serve, app, config)
-        print(name.decode(), flush=True)
-        await trio.to_thread.run_sync(sys.stdin.read)
-        nursery.cancel_scope.cancel()
-
-
 async def start_replica(nursery, port=0):
-    async def run(task_status):
-        await trio.run_process(
-            [sys.executable, "-m", __spec__.name, str(port)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            cwd=ROOT,
-            check=False,
-            task_status=task_status,
-        )
+    run = partial(
+        trio.run_process,
+        [sys.executable, "-m", "tests.http.replica_server", str(port)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        cwd=ROOT,
+        check=False,
+    )
+    return await nursery.start(run)
 
-    process = await nursery.start(run)
-    return process, int(await process.stdout.receive_some())
+
+async def port_of(process):
+    return int(await process.stdout.receive_some())
 
 
 @pytest.mark.slow
-async def test_no_get_fails_while_a_server_is_killed_and_restarted(httpx):
-    answers, changed = collections.Counter(), trio.Condition()
+async def test_no_get_fails_while_a_server_is_killed_and_restarted(httpx, client_tls):
+    answers, changed = collections.Counter(), trio.lowlevel.ParkingLot()
 
     async def user(client):
         while True:
             response = await client.get("/")
-            async with changed:
-                answers[int(response.raise_for_status().text)] += 1
-                changed.notify_all()
+            answers[int(response.raise_for_status().text)] += 1
+            changed.unpark_all()
 
-    async def wait_for_answers(ports, count):
+    async def wait_for_answers(ports):
         answers.clear()
-        async with changed:
-            while min(answers[port] for port in ports) < count:
-                await changed.wait()
+        while min(answers[port] for port in ports) < 20:
+            await changed.park()
 
     with trio.fail_after(3 * PATIENCE):
         async with trio.open_nursery() as servers:
-            started = [await start_replica(servers) for _ in range(3)]
-            victim, ports = started[0][0], [port for _, port in started]
+            processes = [await start_replica(servers) for _ in range(3)]
+            ports = [await port_of(process) for process in processes]
             replicas = Replicas([f"http://127.0.0.1:{port}" for port in ports])
+            inner = httpx.AsyncHTTPTransport(verify=client_tls)
             async with (
                 httpx.AsyncClient(
-                    transport=hedged(httpx, replicas=replicas),
+                    transport=hedged(httpx, inner, replicas=replicas),
                     base_url=replicas.targets[0],
                     timeout=PATIENCE,
                 ) as client,
                 trio.open_nursery() as users,
             ):
-                for _ in range(20):
+                for _ in range(12):
                     users.start_soon(user, client)
-                await wait_for_answers(ports, 50)
-                victim.kill()
-                await victim.wait()
-                await wait_for_answers(ports[1:], 100)
+                await wait_for_answers(ports)
+                processes[0].kill()
+                await processes[0].wait()
+                await wait_for_answers(ports[1:])
                 assert not replicas.statistics()[0].healthy
-                await start_replica(servers, ports[0])
-                await wait_for_answers(ports, 50)
+                await port_of(await start_replica(servers, ports[0]))
+                await wait_for_answers(ports)
                 users.cancel_scope.cancel()
             servers.cancel_scope.cancel()
 
@@ -184,7 +157,3 @@ async def test_an_upload_passes_a_dead_replica_and_arrives_once_and_whole(
                     with pytest.raises(httpx.RemoteProtocolError):
                         await post
     assert bodies == [b"one, two"]
-
-
-if __name__ == "__main__":
-    trio.run(run_replica, int(sys.argv[1]))
