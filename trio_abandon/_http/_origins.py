@@ -10,17 +10,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
-from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from .._resilience._hedge import NoMoreAttempts
 from .._resilience._replicas import Replicas
-from .._util._clock import Moment
 from .._util._errors import safe_repr
 from ._exchange import READ_AHEAD_LIMIT, Exchange, Unavailable, as_stream, discard
 from ._httpcore import TracedRequest
-from ._overload import MAX_PAUSE, CrowdingWatch, forbids_retry, pause_asked_for
+from ._overload import forbids_retry, pause_asked_for
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
@@ -51,8 +49,6 @@ class Origins:
     def __init__(self, httpx: ModuleType, replicas: Replicas[Any]) -> None:
         self.replicas = replicas
         self._httpx = httpx
-        self._crowding = CrowdingWatch(replicas._hedger)
-        self._crowded_at: Moment | None = None
         self._read_targets()
 
     def _read_targets(self) -> None:
@@ -89,19 +85,6 @@ class Origins:
         # The targets may have changed since this attempt's call began.
         return self._by_target.get(target) or self._parse(target)
 
-    async def run(self, exchange: ReplicaExchange) -> Any:
-        """Run ``exchange`` as a call of the replicas, and return its response."""
-        # Pausing the hedger would stop the failovers too, and a crowded fleet needs
-        # them to get past a server that is down.
-        crowded = self._crowded_at is not None and self._crowded_at.age() < MAX_PAUSE
-        hedge = exchange.repeatable and not crowded
-        response = await exchange.run(partial(self.replicas._run, hedge=hedge))
-        # Only the outcome counts. A refusal that another replica made up for is that
-        # one replica's trouble, and must not stop the hedges to the others.
-        if self._crowding.blames_hedges(response):
-            self._crowded_at = Moment()
-        return response
-
 
 class ReplicaExchange(Exchange):
     """An exchange whose attempts each go to another replica.
@@ -120,7 +103,7 @@ class ReplicaExchange(Exchange):
     ) -> None:
         super().__init__(httpx, new_request, send)
         self._origins = origins
-        self.repeatable = repeatable
+        self._repeatable = repeatable
 
     async def _send_to(self, target: object, request: TracedRequest) -> Any:
         copy = request.copy
@@ -138,7 +121,7 @@ class ReplicaExchange(Exchange):
             self._origins.replicas.pause(target, seconds)
         if replica != asked and response.has_redirect_location:
             self._redirect_home(response, replica, asked)
-        if self.repeatable and _has_short_body(response):
+        if self._repeatable and _has_short_body(response):
             is_answer = self._failure_of(response, is_extra=False) is None
             if is_answer:
                 await self._read_body(response)
@@ -179,13 +162,13 @@ class ReplicaExchange(Exchange):
             failure: type[Exception] | None = Unavailable
         else:
             # Before an extra attempt that is not repeatable, nothing was sent.
-            failure = super()._failure_of(response, is_extra and self.repeatable)
-        if failure is Unavailable and not self.repeatable:
+            failure = super()._failure_of(response, is_extra and self._repeatable)
+        if failure is Unavailable and not self._repeatable:
             return NoMoreAttempts
         return failure
 
     def _may_repeat(self, request: TracedRequest, error: Exception) -> bool:
-        if self.repeatable:
+        if self._repeatable:
             return True
         # The error alone is no proof. A transport under us may have sent the request,
         # lost the connection, and failed to connect for its own second try.

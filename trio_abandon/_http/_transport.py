@@ -64,6 +64,7 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
                     " HedgedTransport()"
                 )
             self._origins = Origins(httpx, replicas)
+            hedger = replicas._hedger
         self._methods: frozenset[str] = _method_names(methods)
         self._timeout_header: str | None = timeout_header
         self._hedger: Hedger = Hedger() if hedger is None else hedger
@@ -102,7 +103,12 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
             spread = ReplicaExchange(
                 httpx, new_request, self._send, origins, repeatable
             )
-            response = await origins.run(spread)
+            race = partial(origins.replicas._run, hedge=repeatable)
+            response = await spread.run(race)
+            # Only the outcome counts. A refusal that another replica made up for is
+            # that one replica's trouble, and must not stop the hedges to the others.
+            if self._crowding.blames_hedges(response):
+                self._hedger.pause(MAX_PAUSE)
         else:
             # Another service's latency and refusals say nothing about the replicas.
             response = await self._send(new_request())
