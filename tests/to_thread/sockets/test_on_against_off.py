@@ -14,6 +14,7 @@ import select
 import shutil
 import socket
 import ssl
+import sys
 import threading
 import urllib.parse
 import urllib.request
@@ -332,6 +333,14 @@ def abandon_at(stage, client, backend, tls, request, *, option):
             assert relay.thawed.wait(PATIENCE)
             cleanups.append(ask("cleanup", "p") == WHOLE)
 
+    def waits_for_the_bystander():
+        # Over HTTP/2 one thread reads for all, and the bystander may take that turn
+        # at any moment. The worker then waits on a lock, and nothing frees it.
+        if backend is not http2:
+            return False
+        frame = sys._current_frames()[future._call.thread_id()]
+        return frame.f_code.co_name == "__enter__" and is_asleep(threads[0])
+
     with contextlib.ExitStack() as stack:
         port, count = stack.enter_context(
             contextlib.contextmanager(backend)(request, tls)
@@ -347,14 +356,12 @@ def abandon_at(stage, client, backend, tls, request, *, option):
         wait_for(lambda: is_asleep(threads[0]))
         assert not future.done(), future.result()
         others = [blocked(ask, "bystander", "p", interrupt_sockets=option)]
-        can_be_freed = option
-        if option and backend is http2:
-            # Now and then the bystander has become the reader, and it waits for that.
-            can_be_freed = future._call._sockets._wait is not None
         assert future.cancel()
-        was_freed = has_left.wait(PATIENCE if can_be_freed else 0)
-        relay.thaw()
-        assert was_freed or not can_be_freed
+        try:
+            if option:
+                wait_for(lambda: has_left.is_set() or waits_for_the_bystander())
+        finally:
+            relay.thaw()
         settle()
         others += [to_thread.submit(ask, "later", "p") for _ in range(2)]
         answers = [other.result(PATIENCE) == WHOLE for other in others]
