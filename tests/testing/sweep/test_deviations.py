@@ -213,6 +213,12 @@ def test_ctrl_c_may_be_let_out_but_no_other_error_may():
     assert "OSError: lost" in str(bug).splitlines()[0]
 
 
+def test_ctrl_c_without_a_block_is_a_warning():
+    scenario = partial(token_leaves_a_part, fixed=True)
+    [warning] = sweep_cancellation(scenario, ctrl_c=True).warnings
+    assert warning.startswith("Ctrl-C was never tried")
+
+
 def test_a_replay_that_no_longer_fits_is_an_error():
     replay = bug_in(rollback_fails, depth=2).replay
     with pytest.raises(ValueError, match="no longer fits"):

@@ -544,6 +544,8 @@ class Search:
             )
         if self._plain.target.entered and not self._delivered:
             yield "no await in the block was ever cancelled."
+        if options.ctrl_c and not self._plain.target.entered:
+            yield "Ctrl-C was never tried: it needs `with trial.cancellable():`."
         deeper = f"depth={options.depth + 1} may reach it"
         advice = deeper if options.stalls else "stalls=True tries that"
         for place, fired in self._timeouts.items():
