@@ -298,7 +298,7 @@ async def _wait_readable(raw: io.RawIOBase) -> bool:
 # In the worker. None means "ask again".
 
 
-def _has_come(raw: io.RawIOBase) -> bool:
+def _has_come(raw: object) -> bool:
     """Whether we know that a read would not block."""
     return _files.CAN_POLL and poll(raw, selectors.EVENT_READ, 0)
 
