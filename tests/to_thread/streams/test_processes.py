@@ -89,6 +89,8 @@ def leave(call, setup=""):
     async with trio.open_nursery() as nursery:
         nursery.start_soon(call)
         await trio.sleep(0.1)
+        from trio.testing import wait_all_tasks_blocked
+        await wait_all_tasks_blocked()  # on a loaded machine, it may not be yet
         nursery.cancel_scope.cancel()
     """
 
@@ -109,9 +111,9 @@ READS = [
     ("to_thread.submit(sys.stdin.readline)", True),
 ]
 WRITES = [
-    ("while True: await to_thread.print('x' * 5000)", True),
-    ("while True: await to_thread.print('x' * 5000)", False),
-    ("while True: await to_thread.stdout().send_all(bytes(5000))", True),
+    ("while True: await to_thread.print('x' * 10**6)", True),
+    ("while True: await to_thread.print('x' * 10**6)", False),
+    ("while True: await to_thread.stdout().send_all(bytes(10**6))", True),
     (
         "out = to_thread.wrap_writer(sys.stdout.buffer);"
         " await out.send_all(bytes(10**6)); await out.flush()",
