@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -61,17 +61,15 @@ def memory_growth(runs):
         if count in (runs // 10, runs):
             gc.collect()
             blocks.append(sys.getallocatedblocks())
+        # The shortest runs that there are enough of.
         with trial.cancellable():
-            async with trio.open_nursery() as nursery:
-                for _ in range(3):
-                    nursery.start_soon(work)
-
-    async def work():
-        for _ in range(3):
-            await trio.sleep(1)
+            for _ in range(20):
+                with suppress(OSError):
+                    trial.maybe_fail(OSError)
+            await trio.lowlevel.checkpoint()
 
     count, blocks = 0, []
-    sweep_cancellation(scenario, depth=9, ctrl_c=True, max_points=runs)
+    sweep_cancellation(scenario, depth=9, max_points=runs)
     return blocks[1] / blocks[0]
 
 
