@@ -1,11 +1,13 @@
 """The sweep's options, its reports, and what it leaves behind."""
 
 import contextvars
+import gc
 import json
 import math
 import re
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -567,3 +569,22 @@ async def clean_up():
             sys.settrace(before)
 
     assert sweep_cancellation(scenario).points > 1
+
+
+def test_no_run_is_kept_by_the_thread_that_serves_them_all():
+    async def scenario(trial):
+        tracers.append(weakref.WeakSet())
+        with trial.cancellable():
+            try:
+                for _ in range(3):
+                    await trio.sleep(1)
+            except trio.Cancelled:
+                tracers[-1].add(trial._target._tracer)
+                raise
+        if len(tracers) == 6:
+            gc.collect()
+            kept.extend(map(len, tracers))
+
+    tracers, kept = [], []
+    sweep_cancellation(scenario)
+    assert kept[:4] == [0, 0, 0, 0]

@@ -137,9 +137,12 @@ class Tracer:
         sys.settrace(self._hook)
 
     def _attach(self, innermost: FrameType, *, plumbing: bool) -> None:
-        """Trace frames that are running already, and so will make no "call" event."""
+        """Trace frames that are running already, and so will make no "call" event.
+
+        Those around `trio.run` serve every run, and would keep each one's tracer alive.
+        """
         frame: FrameType | None = innermost
-        while frame is not None:
+        while frame is not None and frame.f_code is not trio.run.__code__:
             if is_hidden(frame) == plumbing:
                 if frame.f_trace is None:
                     frame.f_trace_lines = False
