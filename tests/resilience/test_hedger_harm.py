@@ -56,6 +56,12 @@ async def test_a_stuck_call_is_hedged_whatever_the_record(autojump_clock):
     assert await hedger.run(partial(trio.sleep, math.inf), partial(succeed, 2)) == 2
     assert trio.current_time() - start == pytest.approx(4)
 
+    # Now that it has seen a stall, the next one is hedged on time, though it is rare.
+    await train(hedger, 1.1, calls=150)
+    start = trio.current_time()
+    assert await hedger.run(partial(trio.sleep, math.inf), partial(succeed, 2)) == 2
+    assert trio.current_time() - start == pytest.approx(1)
+
 
 async def test_each_extra_attempt_takes_a_token_or_is_not_made(autojump_clock):
     hedger = Hedger(delay=1, limiter=RateLimiter(0.001, burst=2))

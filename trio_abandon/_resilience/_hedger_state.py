@@ -69,6 +69,10 @@ class CallRecord:
     denied: bool = False
     #: It was late, and the accounts refused it a hedge.
     over_budget: bool = False
+    #: The record of wins held its hedge back.
+    held_back: bool = False
+    #: When it last asked for a hedge, it was far later than any recent answer.
+    stuck: bool = False
     #: The attempts that the budget paid for and that ran beside another: how many, for
     #: how long in all, and whether one of them won.
     duplicates: int = 0
@@ -170,8 +174,11 @@ class HedgerState:
             return False
         # Whatever the record says, a call that is far later than any answer has been
         # is likely to be stuck, and may have no other way out.
-        is_stuck = call.seconds > 2 * self._estimate.slowest_answer()
-        return is_stuck or self._win_record.allows_hedge(self._calls)
+        call.stuck = call.seconds > 2 * self._estimate.slowest_answer()
+        if call.stuck or self._win_record.allows_hedge(self._calls):
+            return True
+        call.held_back = True
+        return False
 
     def _deny(self, call: CallRecord) -> bool:
         if not call.denied:
@@ -199,7 +206,9 @@ class HedgerState:
             self._running -= 1
             self._attempts.cap_savings(self._running)
             self._time.settle(call.seconds, call.duplicate_seconds)
-            if call.duplicate_won:
+            if call.duplicate_won and call.held_back and call.stuck:
+                self._win_record.note_stall()
+            elif call.duplicate_won:
                 self._win_record.add(_WIN)
             elif call.duplicates:
                 self._win_record.add(_LOSS)
@@ -227,7 +236,7 @@ class _AttemptBudget:
 
     def cap_savings(self, running: int) -> None:
         # Or a long quiet spell would pay for doubling the load in an outage. What the
-        # running calls earned is exempt, or a batch of any size would get only the burst.
+        # running calls earned is exempt, or a big batch would get only the burst.
         self._credit = min(self._credit, self._most_saved + self._per_call * running)
 
     def has_credit(self) -> bool:
@@ -270,7 +279,7 @@ class _TimeBudget:
 
 
 # One win makes up for 30 losses. The bar is low because hedging is at its best where
-# stalls are rare: with one in 1,000 calls, 19 of 20 hedges lose, and lose quickly.
+# stalls are rare: with one in 500 calls, 19 of 20 hedges lose, and lose quickly.
 _WIN, _LOSS = 30, -1
 
 # A learned delay leaves a reserve in the budget. If that runs dry, calls are getting
@@ -278,6 +287,11 @@ _WIN, _LOSS = 30, -1
 _REFUSAL = -5
 
 _FIRST_SCORE, _BEST_SCORE = 40, 100
+
+# Stalls may be too rare to keep the score up, and still be the whole tail of a request
+# that waits for a hundred calls. A stuck call that its hedge rescues shows that holding
+# back was wrong, so the score then gets enough to last from one such stall to the next.
+_STALL_SCORE = 3000
 
 # With no score left, hedges get this share of the budget, to see if they win again.
 _TRICKLE = 0.1
@@ -303,7 +317,11 @@ class _WinRecord:
         self._calls_at_last_hedge = calls
 
     def add(self, points: int) -> None:
-        self._score = min(max(self._score + points, 0), _BEST_SCORE)
+        most = _STALL_SCORE if self._score > _BEST_SCORE else _BEST_SCORE
+        self._score = min(max(self._score + points, 0), most)
+
+    def note_stall(self) -> None:
+        self._score = _STALL_SCORE
 
 
 # The window holds about this many samples above the estimate. That many slow calls
