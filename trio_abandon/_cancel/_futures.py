@@ -1,4 +1,8 @@
-"""Cancelling a `concurrent.futures.Future` when a token is cancelled."""
+"""Cancelling a `concurrent.futures.Future` when a token is cancelled.
+
+``future.cancel()`` takes a lock and runs the user's done-callbacks. Mostly it is called
+in place. Where that is unsafe, it is queued for one of a few helper threads.
+"""
 
 from __future__ import annotations
 

@@ -29,6 +29,11 @@ Listener: TypeAlias = Callable[[bool], "Latch[Any] | None"]
 
 
 class Latch(Generic[T]):
+    """Each listener is called exactly once, by whichever thread gets to it first.
+
+    A forked child keeps the value, and drops the listeners when it first looks at them.
+    """
+
     __slots__ = ("_box", "_listeners", "_process")
 
     def __init__(self) -> None:
@@ -49,6 +54,7 @@ class Latch(Generic[T]):
 
     @enable_ki_protection
     def notify(self, direct: bool) -> None:
+        """Call the listeners, and those of the latches that they set, depth first."""
         interrupt: BaseException | None = None
         stack = [self._take_listeners()]
         while stack:
@@ -60,7 +66,8 @@ class Latch(Generic[T]):
                 chained = listener(direct)
             except BaseException as exc:
                 # Ctrl-C or sys.exit() in one listener must not strand the others.
-                interrupt = exc if interrupt is None else interrupt
+                if interrupt is None:
+                    interrupt = exc
             else:
                 if chained is not None:
                     stack.append(chained._take_listeners())
@@ -98,6 +105,7 @@ class Latch(Generic[T]):
         """Finish setting the latch, which the thread that set it may not have yet."""
 
     def _survives_fork(self, key: object) -> bool:
+        """Whether the listener under this key still means something in a child."""
         return False
 
     def _drop_parents_listeners(self) -> None:
@@ -116,6 +124,7 @@ class Latch(Generic[T]):
         self._listeners.pop(key, None)
 
     def wait_sync(self, timeout: float | None = None) -> bool:
+        """Block this thread until the latch is set. False if the time ran out."""
         # A bare lock, because `threading.Event.set` deadlocks in a signal handler.
         gate = threading.Lock()
         gate.acquire()
@@ -136,6 +145,7 @@ class Latch(Generic[T]):
 
     @enable_ki_protection
     async def wait(self) -> T:
+        """Wait in a task, and return the value. This is a checkpoint."""
         event = trio.Event()
         listener = TrioListener(self, event.set)
         try:

@@ -12,7 +12,6 @@ from typing import Any
 from trio.lowlevel import enable_ki_protection
 
 from .._util._checks import check_type
-from .._util._errors import safe_repr
 from .._util._fork import SignalsHeld, reset_in_child
 from ._cancellation import describe_origin
 from ._token import CancelToken
@@ -27,7 +26,13 @@ else:
 def cancel_on_signals(
     token: CancelToken, *signals: int
 ) -> AbstractContextManager[None, None]:
-    """Cancel `token` when one of `signals` arrives.
+    """Cancel a token when one of ``signals`` arrives, during a ``with`` block.
+
+    ::
+
+        shutdown = CancelToken()
+        with cancel_on_signals(shutdown), shutdown.move_on_cancel(grace=10):
+            await serve(shutdown)
 
     The default is SIGINT, SIGTERM, and the signal of a closed terminal: SIGHUP, or on
     Windows SIGBREAK. Unless you name it, a signal that is being ignored stays so, as
@@ -46,7 +51,7 @@ def cancel_on_signals(
     members = []
     for number in signals or (signal.SIGINT, signal.SIGTERM, _TERMINAL_CLOSED):
         if not isinstance(number, int):
-            raise TypeError(f"signals must be signal numbers, not {safe_repr(number)}")
+            raise TypeError(f"signals must be signal numbers, not {number!r}")
         try:
             members.append(signal.Signals(number))
         except ValueError:
@@ -59,7 +64,7 @@ _open: list[_CancelOnSignals] = []
 
 
 def _has_another_use(member: signal.Signals, handler: object) -> bool:
-    """Whether a block that was given no signals leaves this one to `handler`."""
+    """Whether a block that was given no signals leaves this one to its handler."""
     if handler is signal.SIG_IGN:
         return True
     if member is not _TERMINAL_CLOSED or handler is signal.SIG_DFL:

@@ -17,6 +17,7 @@ from ._cancellation import check_reason, describe_origin
 from ._latch import Latch
 from ._token import CancelToken
 
+#: How many times in each period a watchdog wakes: see `_count_silence`.
 _STEPS = 10
 _SHORTEST_STEP = 0.01  # seconds; Trio's timers are up to a millisecond late anyway
 
@@ -72,9 +73,17 @@ class _Pause:
 def stall_watchdog(
     token: CancelToken, seconds: float, reason: object = "stall-watchdog"
 ) -> AbstractAsyncContextManager[Watchdog, None]:
-    """Cancel `token` with `reason` once `seconds` pass without a ``feed()``.
+    """Cancel a token with ``reason`` once ``seconds`` pass without a ``feed()``.
 
-    It cancels the token, not the block: pair it with `CancelToken.move_on_cancel`.
+    A deadline cannot tell a long reply from one that has stopped. A watchdog can::
+
+        with token.fail_on_cancel():
+            async with stall_watchdog(token, 30) as watchdog:
+                async for chunk in reply:
+                    watchdog.feed()
+                    chunks.append(chunk)
+
+    It cancels the token, not the block, so pair it with `CancelToken.fail_on_cancel`.
     Time in which the process was suspended or the loop was blocked is no stall, and
     nor is time in a `Watchdog.paused` block. Errors leave the block ungrouped, and
     leaving it is a checkpoint.
@@ -121,7 +130,7 @@ class _StallWatchdog:
         self._token._cancel(self._reason, self._origin)
 
     async def _count_silence(self) -> float:
-        """Wait for `seconds` of silence in which this process could have listened.
+        """Wait for ``seconds`` of silence in which this process could have listened.
 
         Returns the time of the feed that came before that silence.
 

@@ -1,1 +1,1 @@
-"""Checks, logging, and the hooks for Ctrl-C, exit and fork. Uses nothing of ours."""
+"""Checks, logging, side tasks, Ctrl-C, exit and fork. Uses nothing else of ours."""

@@ -1,4 +1,10 @@
-"""Argument checks that fail at the call and name the argument."""
+"""Argument checks that fail at the call and name the argument.
+
+A function of the wrong colour is the usual mistake: an async function where a sync one
+is needed would return a coroutine that nobody awaits, and do nothing. The ``check_``
+functions refuse those that show it, and the ``call_`` functions those that show it only
+when called, as a ``lambda`` around one does.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +25,9 @@ from typing import Any
 
 from trio.lowlevel import in_trio_run, in_trio_task
 
-from ._errors import safe_getattr, safe_repr
-
 
 def require_trio(what: str, *, task: bool = True) -> None:
-    """Without `task`, a callback of the loop that hosts a guest run will do."""
+    """Without ``task``, a callback of the loop that hosts a guest run will do."""
     if not (in_trio_task() if task else in_trio_run()):
         raise RuntimeError(
             f"{what} needs Trio running on this thread; it does not work under"
@@ -35,18 +39,18 @@ def check_type(name: str, value: object, expected: type) -> None:
     if not isinstance(value, expected):
         kind = expected.__name__
         article = "an" if kind[0] in "AEIOaeio" else "a"
-        raise TypeError(f"{name} must be {article} {kind}, not {safe_repr(value)}")
+        raise TypeError(f"{name} must be {article} {kind}, not {value!r}")
 
 
 def check_number(name: str, value: object, *, positive: bool = False) -> None:
     """Accept a time, rate or amount: not negative and not NaN."""
-    if (type(value) is int or type(value) is float) and 0 < value < 1e300:
-        return  # nearly always; the checks below are 4% of an idle `RateLimiter`
     if isinstance(value, bool) or not isinstance(value, (int, float)):
-        raise TypeError(f"{name} must be a number, not {safe_repr(value)}")
-    if not (value > 0 if positive else value >= 0):
-        bound = "more than 0" if positive else "0 or more"
-        raise ValueError(f"{name} must be {bound}, not {safe_repr(value)}")
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    # NaN fails every comparison, so these ask for what is allowed.
+    if positive and not value > 0:
+        raise ValueError(f"{name} must be more than 0, not {value!r}")
+    if not value >= 0:
+        raise ValueError(f"{name} must be 0 or more, not {value!r}")
     if isinstance(value, int) and value > sys.float_info.max:
         raise ValueError(f"{name} is too large for a float: use math.inf")
 
@@ -54,7 +58,7 @@ def check_number(name: str, value: object, *, positive: bool = False) -> None:
 def check_finite(name: str, value: float, *, positive: bool = False) -> None:
     check_number(name, value, positive=positive)
     if value == math.inf:
-        raise ValueError(f"{name} must be finite, not {safe_repr(value)}")
+        raise ValueError(f"{name} must be finite, not {value!r}")
 
 
 def check_count(name: str, value: object, *, allow_inf: bool = False) -> None:
@@ -62,9 +66,9 @@ def check_count(name: str, value: object, *, allow_inf: bool = False) -> None:
     if allow_inf and isinstance(value, float) and value == math.inf:
         return
     if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an int, not {safe_repr(value)}")
+        raise TypeError(f"{name} must be an int, not {value!r}")
     if value < 1:
-        raise ValueError(f"{name} must be 1 or more, not {safe_repr(value)}")
+        raise ValueError(f"{name} must be 1 or more, not {value!r}")
 
 
 def check_callable(name: str, fn: object) -> None:
@@ -73,10 +77,10 @@ def check_callable(name: str, fn: object) -> None:
     if isinstance(fn, Coroutine):
         fn.close()  # or "never awaited" would follow this error
         raise TypeError(
-            f"{name} must be a function, not the coroutine object {safe_repr(fn)}:"
+            f"{name} must be a function, not the coroutine object {fn!r}:"
             " pass fn, not fn(...)"
         )
-    raise TypeError(f"{name} must be a function, not {safe_repr(fn)}")
+    raise TypeError(f"{name} must be a function, not {fn!r}")
 
 
 def check_callables(name: str, fns: tuple[object, ...]) -> None:
@@ -128,18 +132,20 @@ def check_hook_result(
 
     For a hook that may be async, call this only on a result that is not awaitable.
     """
-    kind = type(result)
     if type(result) is CoroutineType:
         result.close()
         raise _not_sync(name, fn)
-    if (kind is GeneratorType or kind is AsyncGeneratorType) and not any(
-        result is arg for arg in args
-    ):
+    is_generator = type(result) in (GeneratorType, AsyncGeneratorType)
+    # A hook that was given a generator may return that one.
+    if is_generator and not any(result is arg for arg in args):
         raise _never_runs(name, fn)
 
 
 def _code_flags(fn: object) -> int:
-    """The flags of the code that a call runs. `inspect` would add 3% to `run_sync`."""
+    """The flags of the code that a call runs.
+
+    The tests in `inspect` do not see through an object's ``__call__``.
+    """
     if type(fn) is FunctionType:
         return fn.__code__.co_flags
     if type(fn) is MethodType:
@@ -187,7 +193,11 @@ def call_async(
 
 
 def name_of(fn: object) -> str:
+    """What errors and logs call a function of the user's."""
     while isinstance(fn, functools.partial):
         fn = fn.func
-    name = safe_getattr(fn, "__qualname__")
+    try:
+        name = getattr(fn, "__qualname__", None)
+    except Exception:  # this may be for the line that logs its error
+        name = None
     return name if type(name) is str else type(fn).__qualname__

@@ -27,7 +27,7 @@ class Moment:
 
     def since(self, earlier: Moment) -> float:
         """The seconds between the two: on their run's clock, if they share one."""
-        if self.clock is earlier.clock is not None:
+        if self.clock is not None and self.clock is earlier.clock:
             return self.clock_time - earlier.clock_time
         return self.real_time - earlier.real_time
 

@@ -51,17 +51,17 @@ def came_before_the_call(interrupt: KeyboardInterrupt) -> bool:
     What was owed to that function, such as a value, is then still owed.
     """
     ours = call_interruptibly.__code__, await_interruptibly.__code__
-    entry = interrupt.__traceback__
-    entry = entry and entry.tb_next  # the first is the frame that caught it
+    catcher = interrupt.__traceback__
+    entry = None if catcher is None else catcher.tb_next
     if entry is None or entry.tb_frame.f_code not in ours:
-        return True
+        return True  # it came before our function began
     if entry.tb_lasti < _offset_of("CALL_FUNCTION_EX", entry.tb_frame.f_code):
-        return True
+        return True  # it came in our function, before the call
     # CPython runs signal handlers at the instruction that starts a function.
     called = entry.tb_next
-    return called is not None and (
-        called.tb_lasti <= _offset_of("RESUME", called.tb_frame.f_code)
-    )
+    if called is None:
+        return False  # it came during a call into C, or after the call
+    return called.tb_lasti <= _offset_of("RESUME", called.tb_frame.f_code)
 
 
 def _offset_of(opname: str, code: CodeType) -> int:

@@ -1,17 +1,27 @@
-"""Handling errors and values that are not ours, whose methods may do anything."""
+"""Raising and logging errors that are not ours, and the one logger.
+
+Users' text goes into a log line with ``%r``, so it cannot forge another line.
+
+Logging is the last place that an error can go. So here, and only where an error is
+logged or noted, we allow for one whose own methods raise.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+import logging
+import traceback
+from typing import NoReturn
+
+logger = logging.getLogger("trio_abandon")
 
 
 def raise_as_is(exc: BaseException) -> NoReturn:
-    """Raise from an ``__exit__`` without chaining to the error that `exc` replaces."""
+    """Raise from an ``__exit__`` without chaining to the error that is replaced."""
     context = exc.__context__
     try:
         raise exc
     finally:
-        object.__setattr__(exc, "__context__", context)  # it may be a frozen class
+        object.__setattr__(exc, "__context__", context)  # it may be a frozen dataclass
         del exc, context  # this frame is in the traceback: leave no cycle
 
 
@@ -23,9 +33,22 @@ def safe_repr(value: object) -> str:
         return object.__repr__(value)
 
 
-def safe_getattr(thing: object, name: str) -> Any:
-    """Get an attribute, or None. A ``__getattr__`` may say "no" with any error."""
+def log_error(level: int, error: BaseException, message: str, *args: object) -> None:
+    """Log `error` with its traceback, even one that `traceback` cannot print."""
+    if not logger.isEnabledFor(level):
+        return
+    # Spelt out, because `logging` drops an error that is false.
+    info = type(error), error, error.__traceback__
+    file, line, function, _ = logger.findCaller(stacklevel=2)
+    record = logger.makeRecord(
+        logger.name, level, file, line, message, args, info, function
+    )
     try:
-        return getattr(thing, name, None)
+        list(traceback.TracebackException(*info, limit=0).format())
     except Exception:
-        return None
+        # A formatter uses this text, where there is one, and leaves the error alone.
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        record.exc_text = (
+            f"Traceback (most recent call last):\n{frames}{safe_repr(error)}"
+        )
+    logger.handle(record)

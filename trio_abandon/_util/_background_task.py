@@ -1,4 +1,8 @@
-"""A task that runs beside an ``async with`` block without changing its errors."""
+"""A task that runs beside an ``async with`` block without changing its errors.
+
+A plain nursery around the user's block would wrap that block's errors in a group. So
+every context manager of ours that needs a side task gets it from here.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +10,14 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from .._util._checks import require_trio
+from ._checks import require_trio
 
 
 class BackgroundTask:
-    """Call `start` and `stop` under Ctrl-C protection, as the block's edges."""
+    """Call `start` and `stop` under Ctrl-C protection, as the block's edges.
+
+    With ``shield``, the task runs on while an enclosing scope is cancelled.
+    """
 
     def __init__(self, name: str, *, shield: bool) -> None:
         require_trio(f"{name}()")
