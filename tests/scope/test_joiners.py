@@ -231,3 +231,9 @@ async def test_bad_arguments(autojump_clock):
     with pytest.RaisesGroup(pytest.RaisesExc(TypeError, match="predicate")):
         async with open_scope(Joiner.all_until(lambda s: succeed())) as scope:
             scope.fork(succeed)
+
+
+async def test_a_joiner_with_its_subtasks_type_named():
+    async with open_scope(Joiner[int].all_successful()) as scope:
+        scope.fork(succeed, 1)
+    assert scope.result() == [1]

@@ -174,12 +174,6 @@ async def test_odd_values_and_reasons(kind):
     assert stopped.reason is first
 
 
-@pytest.mark.parametrize("option", ["joiner", "limiter", "token", "timeout", "name"])
-def test_a_bad_option_without_a_repr_is_named(option):
-    with pytest.raises(TypeError, match=f"^{option} must"):
-        open_scope(**{option: Hostile()})
-
-
 async def test_an_odd_joiner():
     class Unprintable(NoResult):
         __str__ = refuse

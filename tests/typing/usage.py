@@ -6,7 +6,7 @@ Each ``type: ignore`` marks a mistake: strict mode complains if it is not caught
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from functools import partial
-from typing import assert_type
+from typing import Any, assert_type
 
 import trio
 
@@ -65,6 +65,21 @@ async def scopes() -> None:
     async with open_scope(joiner, limiter=trio.CapacityLimiter(2)) as listed:
         pass
     assert_type(listed.result(), list[int])
+    async with open_scope(Joiner[int].all_successful()) as numbers:
+        pass
+    assert_type(numbers.result(), list[int])
+    async with open_scope(Joiner[str].any_successful()) as first:
+        pass
+    assert_type(first.result(), str)
+    async with open_scope(Joiner[str].n_successful(2)) as two:
+        pass
+    assert_type(two.result(), list[str])
+    async with open_scope(Joiner[int].all_until(lambda s: s.result() > 1)) as handles:
+        pass
+    assert_type(handles.result(), list[Subtask[int]])
+    async with open_scope(Joiner.await_all()) as untyped:
+        pass
+    assert_type(untyped.result(), list[Subtask[Any]])
 
 
 async def shortcuts() -> None:

@@ -16,8 +16,8 @@ from typing import Any
 from trio.lowlevel import start_thread_soon
 
 from .._util._ctrl_c import in_signal_handler
+from .._util._errors import log_error
 from .._util._fork import reset_in_child
-from .._util._log import log_error
 from ._latch import Latch
 
 #: The most threads that cancel futures on behalf of others. There are several, so that

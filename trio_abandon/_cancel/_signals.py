@@ -13,8 +13,7 @@ from trio.lowlevel import enable_ki_protection
 
 from .._util._checks import check_type
 from .._util._fork import SignalsHeld, reset_in_child
-from ._cancellation import describe_origin
-from ._token import CancelToken
+from ._token import CancelToken, describe_origin
 
 #: What a process gets when its terminal is closed.
 if sys.platform == "win32":

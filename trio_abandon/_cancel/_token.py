@@ -1,7 +1,7 @@
 """`CancelToken`, the errors that mean "cancelled", and the bridges to and from Trio.
 
-A token is a `Latch` that holds one `Cancellation`. Everything that reacts to a token,
-whether a child token, a callback, a task or a cancel scope, is a listener of that latch.
+A token is a `Latch` that holds one `Cancellation`. Whatever reacts to a token, be it a
+child token, a callback, a task or a cancel scope, is a listener of that latch.
 """
 
 from __future__ import annotations
@@ -692,7 +692,7 @@ class Bridge:
         return self._leave(exc, None if absorbed else rest)
 
     def _leave(self, exc: BaseException, rest: BaseException | None) -> bool:
-        """End a block that raised ``exc``, of which ``rest`` is not the token's doing."""
+        """End a block that raised ``exc``, of which ``rest`` is not the token's."""
         if rest is None:
             if not self._fail:
                 return True

@@ -10,12 +10,11 @@ from typing import final
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, current_clock, enable_ki_protection
 
+from .._util._background_task import BackgroundTask
 from .._util._checks import check_number, check_type
 from .._util._clock import runs_in_real_time
-from ._background_task import BackgroundTask
-from ._cancellation import check_reason, describe_origin
 from ._latch import Latch
-from ._token import CancelToken
+from ._token import CancelToken, check_reason, describe_origin
 
 #: How many times in each period a watchdog wakes: see `_count_silence`.
 _STEPS = 10

@@ -12,8 +12,8 @@ from types import FrameType
 import trio
 from trio.lowlevel import Task, current_root_task, in_trio_run
 
-from .._cancel._cancellation import reason_text
-from .._scope._inspect import describe_scope, is_subtask
+from .._cancel._token import reason_text
+from .._scope._open_scope import describe_scope, is_subtask
 from .._util._frames import Frame, copy_frame
 from ..to_thread._calls import _registry
 from ..to_thread._calls._call import Call
@@ -22,6 +22,10 @@ from ._node import DumpNode
 
 def dump() -> DumpNode:
     """Take a snapshot of the scopes, subtasks, nurseries, tasks and worker threads.
+
+    It shows where each one waits, so it tells why a service is stuck::
+
+        print(dump().format(brief=True))
 
     ``.format()`` of the result is for people, and ``.to_json()`` for tools. It covers
     the Trio run on this thread, if any, and every `to_thread` call in the process,
@@ -110,7 +114,9 @@ def _nursery_node(nursery: trio.Nursery) -> DumpNode:
     scope = describe_scope(nursery)
     if scope is None:
         return DumpNode("nursery", None, state, deadline)
-    reason = "timeout" if scope.reason is None and left <= 0 else scope.reason
+    reason = scope.reason
+    if reason is None and left <= 0:
+        reason = "timeout"  # which the scope has yet to notice
     return DumpNode("scope", _text(scope.name), state, deadline, _text(reason))
 
 

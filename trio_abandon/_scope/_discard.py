@@ -1,4 +1,4 @@
-"""Handing one value that nobody will get to the user's ``discard``.
+"""``discard``: what becomes of the values that nobody will get.
 
 Ctrl-C must be able to interrupt a ``discard`` that is stuck, so the last steps before
 it are open to Ctrl-C too. An interrupt that lands in those steps is held back until
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import CoroutineType
 from typing import Any, TypeAlias
 
@@ -22,7 +22,9 @@ from .._util._ctrl_c import (
     call_interruptibly,
     came_before_the_call,
 )
-from .._util._log import log_error, logger
+from .._util._errors import log_error, logger
+from ._failures import combine
+from ._subtask import Subtask, SubtaskState
 
 Discard: TypeAlias = Callable[[Any], object]
 
@@ -33,7 +35,7 @@ DISCARD_TIMEOUT = 5.0
 async def discard_value(
     discard: Discard, value: object, timeout: float, subtask_name: str
 ) -> None:
-    """Run `discard` shielded. Only Ctrl-C and its like come out."""
+    """Run ``discard`` shielded, and log its errors. Ctrl-C and its like come out."""
     interrupts: list[KeyboardInterrupt] = []
     try:
         with trio.move_on_after(timeout, shield=True) as limit:
@@ -52,7 +54,7 @@ async def discard_value(
 async def _try_discard(
     discard: Discard, value: object, interrupts: list[KeyboardInterrupt]
 ) -> bool:
-    """False if Ctrl-C came before any code of `discard` ran, so that it is owed."""
+    """False if Ctrl-C came before any code of ``discard`` ran: it is still owed."""
     unsent = iter([value])
     results: list[object] = []
     try:
@@ -63,7 +65,8 @@ async def _try_discard(
     except KeyboardInterrupt as interrupt:
         interrupts.append(interrupt)
         if not results:
-            return not (list(unsent) or came_before_the_call(interrupt))
+            was_taken = not list(unsent)
+            return was_taken and not came_before_the_call(interrupt)
     if not results:
         raise RuntimeError("discard raised StopIteration")  # which `map` hides
     [result] = results
@@ -76,12 +79,11 @@ async def _try_discard(
             return True
         except KeyboardInterrupt as interrupt:
             interrupts.append(interrupt)
-            if not _is_unstarted(result):
-                # A plain function that returned this coroutine has had the value.
-                return not (
-                    came_before_the_call(interrupt)
-                    and inspect.iscoroutinefunction(discard)
-                )
+            if _is_unstarted(result):
+                continue
+            if not inspect.iscoroutinefunction(discard):
+                return True  # the plain function that returned this has had the value
+            return not came_before_the_call(interrupt)
 
 
 def _is_unstarted(awaitable: object) -> bool:
@@ -89,3 +91,48 @@ def _is_unstarted(awaitable: object) -> bool:
         isinstance(awaitable, CoroutineType)
         and inspect.getcoroutinestate(awaitable) == inspect.CORO_CREATED
     )
+
+
+class OwnedValues:
+    """The values that a scope with ``discard`` answers for.
+
+    Each is kept until the caller gets it, or else goes to ``discard``.
+    """
+
+    def __init__(self, discard: Discard, timeout: float) -> None:
+        self._discard = discard
+        self._timeout = timeout
+        self._subtasks: dict[Subtask[Any], None] = {}  # a set, in finish order
+
+    def add(self, subtask: Subtask[Any]) -> None:
+        self._subtasks[subtask] = None
+
+    def forget(self, subtask: Subtask[Any]) -> None:
+        self._subtasks.pop(subtask, None)
+
+    async def discard(self, value: object, subtask_name: str) -> None:
+        await discard_value(self._discard, value, self._timeout, subtask_name)
+
+    async def release(
+        self, unused: Container[Subtask[Any]] | None
+    ) -> BaseException | None:
+        """Discard the late values and the ``unused`` ones, or all if that is None.
+
+        The result is Ctrl-C or its like, if that came out of ``discard``.
+        """
+        waiting, self._subtasks = list(self._subtasks), {}
+        kept = []
+        interrupts = None
+        for subtask in waiting:
+            late = subtask.state is SubtaskState.CANCELLED
+            if unused is not None and subtask not in unused and not late:
+                kept.append(subtask)
+                continue
+            try:
+                await self.discard(subtask._take_for_discard(), subtask.name)
+            except BaseException as interrupt:
+                # Now the block raises after all, so the caller gets no value.
+                interrupts, unused = combine(interrupts, interrupt), None
+                waiting += kept
+                kept = []
+        return interrupts

@@ -1,29 +1,133 @@
-"""`Joiner`: the policy that says when a scope stops and what its answer is."""
+"""`Joiner`: the policy that says when a scope stops and what its answer is.
+
+A joiner knows nothing of scheduling. The scope shows it each subtask, and it says
+whether to stop. A race has two more rules, which are here too: ``tolerate`` says which
+errors it carries on after, and ``accept`` which values count as a success.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
 
+import trio
+
+from .._cancel._token import TokenCancelled, find_cancellation
 from .._util._checks import call_hook, check_count, check_hook, check_sync_fn, name_of
-from ._errors import NoResult
-from ._subtask import FAILED, SUCCEEDED, Subtask
-from ._tolerance import Tolerate, check_tolerate, is_tolerated
+from .._util._errors import safe_repr
+from ._subtask import FAILED, SUCCEEDED, NoResult, Subtask
 
-T = TypeVar("T")
-R_co = TypeVar("R_co", covariant=True)
+if TYPE_CHECKING:
+    # `typing` has defaults from Python 3.13. Type checkers bring this module with them.
+    import typing_extensions
+
+    T = typing_extensions.TypeVar("T", default=Any)
+    R_co = typing_extensions.TypeVar("R_co", covariant=True, default=Any)
+else:
+    T = TypeVar("T")
+    R_co = TypeVar("R_co", covariant=True)
+
+
+################################################################
+# What a race tolerates and accepts
+################################################################
+
+
+Tolerate: TypeAlias = type[Exception] | tuple[type[Exception], ...]
+
+
+def as_tuple(tolerate: Tolerate) -> tuple[type[Exception], ...]:
+    return tolerate if isinstance(tolerate, tuple) else (tolerate,)
+
+
+def check_tolerate(tolerate: Tolerate) -> None:
+    for kind in as_tuple(tolerate):
+        if not (isinstance(kind, type) and issubclass(kind, Exception)):
+            raise TypeError(
+                "tolerate must be a subclass of Exception or a tuple of them,"
+                f" not {tolerate!r}"
+            )
+
+
+def is_tolerated(error: Exception, tolerate: Tolerate) -> bool:
+    """A group, such as a nested scope's, is tolerated when all its members are."""
+    if isinstance(error, ExceptionGroup):
+        if isinstance(error, tolerate):
+            tolerate = (Exception, *as_tuple(tolerate))
+        return all(is_tolerated(each, tolerate) for each in error.exceptions)
+    if isinstance(stop := find_cancellation(error), TokenCancelled):
+        # A user's stop must not start the next attempt, however it is dressed up.
+        return any(
+            issubclass(kind, TokenCancelled) and isinstance(stop, kind)
+            for kind in as_tuple(tolerate)
+        )
+    if isinstance(error, tolerate):
+        return True
+    # A stream wrapper must raise `BrokenResourceError`, and marks those that only stand
+    # for the error of what it wraps.
+    return (
+        type(error) is trio.BrokenResourceError
+        and "_stands_for_cause" in vars(error)
+        and isinstance(error.__cause__, Exception)
+        and is_tolerated(error.__cause__, tolerate)
+    )
+
+
+Accept: TypeAlias = Callable[[Any], object]
+
+
+class Rejected(Exception):
+    """The failure of an attempt whose value ``accept`` refused."""
+
+    __module__ = "trio_abandon"
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        #: The refused value. ``discard``, if given, has already had it.
+        self.value: Any = value
+
+    def __str__(self) -> str:
+        return f"accept refused {safe_repr(self.value)}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({safe_repr(self.value)})"
+
+
+def check_accepted(accept: Accept, value: object) -> None:
+    if not accept(value):
+        raise Rejected(value)
+
+
+################################################################
+# The joiners
+################################################################
 
 
 class Joiner(Generic[T, R_co]):
     """A scope's policy, over subtasks that return ``T``, with an answer of type ``R``.
 
-    Use a factory below, or subclass it. A joiner serves one scope. Its hooks are
+    Use a factory below. Name the subtasks' type to give the answer one::
+
+        async with open_scope(Joiner[int].all_successful()) as scope:
+            for shop in shops:
+                scope.fork(get_price, shop)
+        prices = scope.result()  # a list[int]
+
+    For a policy of your own, subclass it. A joiner serves one scope. Its hooks are
     sync and run on the Trio thread; an error in one stops the scope and leaves the
-    block inside `ScopeFailed`.
+    block inside `ScopeFailed`. A joiner never cancels anything itself: it returns true
+    from a hook, and the scope cancels the subtasks that are left.
     """
 
     _serves_a_scope = False
+
+    if not TYPE_CHECKING:
+
+        def __class_getitem__(cls, types):
+            if cls is Joiner and not isinstance(types, tuple):
+                types = types, Any  # the default of `R_co`
+            return super().__class_getitem__(types)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -72,46 +176,46 @@ class Joiner(Generic[T, R_co]):
         """Whether a failure that came too late to be seen is routine."""
         return False
 
-    @staticmethod
-    def all_successful() -> Joiner[Any, list[Any]]:
+    @classmethod
+    def all_successful(cls) -> Joiner[T, list[T]]:
         """Stop on the first failure. The answer is the values, in fork order."""
         return AllSuccessful()
 
-    @staticmethod
-    def await_all_successful() -> Joiner[Any, None]:
+    @classmethod
+    def await_all_successful(cls) -> Joiner[T, None]:
         """Stop on the first failure. It keeps nothing, so memory stays flat."""
         return _AwaitAllSuccessful()
 
-    @staticmethod
-    def any_successful(*, tolerate: Tolerate = Exception) -> Joiner[Any, Any]:
+    @classmethod
+    def any_successful(cls, *, tolerate: Tolerate = Exception) -> Joiner[T, T]:
         """Stop on the first success, which is the answer.
 
-        An error outside `tolerate`, a class or a tuple of them, fails the scope at
-        once. `tolerate` covers `TokenCancelled` only when it names it.
+        An error outside ``tolerate``, a class or a tuple of them, fails the scope at
+        once. ``tolerate`` covers `TokenCancelled` only when it names it.
         """
         return AnySuccessful(tolerate)
 
-    @staticmethod
+    @classmethod
     def n_successful(
-        n: int, *, tolerate: Tolerate = Exception
-    ) -> Joiner[Any, list[Any]]:
-        """Stop on the `n`-th success. The answer is those values, in finish order.
+        cls, n: int, *, tolerate: Tolerate = Exception
+    ) -> Joiner[T, list[T]]:
+        """Stop on the n-th success. The answer is those values, in finish order.
 
-        `tolerate` is as in `any_successful`.
+        ``tolerate`` is as in `any_successful`.
         """
         check_count("n", n)
         return _NSuccessful(tolerate, n)
 
-    @staticmethod
-    def await_all() -> Joiner[Any, list[Subtask[Any]]]:
+    @classmethod
+    def await_all(cls) -> Joiner[T, list[Subtask[T]]]:
         """Never stop. The answer is the subtasks in fork order, after a timeout too."""
         return _AwaitAll()
 
-    @staticmethod
+    @classmethod
     def all_until(
-        predicate: Callable[[Subtask[Any]], object],
-    ) -> Joiner[Any, list[Subtask[Any]]]:
-        """Like `await_all`, but stop when `predicate` is true of a finished subtask."""
+        cls, predicate: Callable[[Subtask[T]], object]
+    ) -> Joiner[T, list[Subtask[T]]]:
+        """Like `await_all`, but stop once ``predicate`` is true of an ended subtask."""
         check_hook("predicate", predicate)
         return _AllUntil(predicate)
 
@@ -160,9 +264,10 @@ class AllSuccessful(Joiner[Any, list[Any]]):
 
 
 class _Quorum(Joiner[Any, R_co]):
+    """Stops once it has the successes that it needs, or on an error not tolerated."""
+
     def __init__(self, tolerate: Tolerate, needed: int = 1) -> None:
-        if tolerate is not Exception:
-            check_tolerate(tolerate)
+        check_tolerate(tolerate)
         self._needed = needed
         self._tolerate = tolerate
         self._forked = 0

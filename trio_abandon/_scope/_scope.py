@@ -1,7 +1,7 @@
 """`Scope`: forks subtasks, records how each ends, and shows them to the joiner.
 
-The rest of a scope's state is in the parts that `ScopeManager` gives it: `Stopper`,
-`Failures` and `OwnedValues`.
+A `Stopper` knows whether the scope has stopped, and why. Its errors are kept in
+`Failures`, and its values in `OwnedValues`. `open_scope` puts these together.
 
 `Scope` is a public class, so the methods that it offers to the rest of the package
 have an underscore too. They are in two marked sections. No other module uses a field.
@@ -9,16 +9,22 @@ have an underscore too. They are in two marked sections. No other module uses a 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import CodeType, CoroutineType
-from typing import Any, Generic, TypeVar, TypeVarTuple, cast, final
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, TypeVarTuple, cast, final
 
 import trio
-from trio.lowlevel import enable_ki_protection, in_trio_run
+from trio.lowlevel import (
+    checkpoint_if_cancelled,
+    enable_ki_protection,
+    in_trio_run,
+)
 
-from .._cancel._cancellation import check_reason
-from .._cancel._token import CancelToken
+from .._cancel._latch import TrioListener
+from .._cancel._token import Bridge, CancelToken, check_reason, is_stop, reason_text
 from .._util._checks import (
     call_async,
     check_callable,
@@ -26,19 +32,173 @@ from .._util._checks import (
     name_of,
     require_trio,
 )
-from ._accept import Accept
-from ._errors import NoResult
+from .._util._ctrl_c import await_interruptibly, call_interruptibly
+from ._discard import OwnedValues
 from ._failures import Failures
-from ._joiners import Joiner, check_verdict
-from ._options import with_options
-from ._owned_values import OwnedValues
-from ._stopper import Stopper, find_interrupt
-from ._subtask import CANCELLED, FAILED, RUNNING, SUCCEEDED, Subtask
-from ._types import NOTHING, Coro, Limiter
+from ._joiners import Accept, Joiner, check_accepted, check_verdict
+from ._subtask import (
+    CANCELLED,
+    FAILED,
+    NOTHING,
+    RUNNING,
+    SUCCEEDED,
+    Coro,
+    Limiter,
+    NoResult,
+    Subtask,
+)
 
 T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
 Ts = TypeVarTuple("Ts")
+
+
+################################################################
+# Stopping
+################################################################
+
+
+#: "error" is one in the body or a hook, or Ctrl-C and its like anywhere.
+Cause: TypeAlias = Literal["joiner", "timeout", "cancel", "token", "error"]
+
+
+class Stopper:
+    """Cancels a scope's nursery, once, and watches its timeout and its token.
+
+    Others may read the three attributes, and leave changing them to the methods.
+    """
+
+    #: The first cause stays. It is None while the scope goes on.
+    cause: Cause | None
+    reason: object
+    #: Whether `poll` has anything to look for. Hot paths test it to save the call.
+    watching: bool
+
+    __slots__ = ("_cancel_scope", "_listener", "_token", "cause", "reason", "watching")
+
+    def __init__(
+        self,
+        cancel_scope: trio.CancelScope,
+        timeout: float | None,
+        token: CancelToken | None,
+    ) -> None:
+        self.cause = self.reason = None
+        self.watching = timeout is not None or token is not None
+        self._cancel_scope = cancel_scope
+        self._token = token
+        self._listener = None
+        if timeout is not None:
+            cancel_scope.deadline = trio.current_time() + timeout
+        if token is not None:
+            self._listener = TrioListener(token._state, self.poll)
+
+    def stop(self, cause: Cause, reason: object) -> None:
+        if self.cause is None:
+            self.cause = cause
+            self.reason = reason
+            self.watching = False
+            self._cancel_scope.cancel(reason_text(reason))
+
+    @enable_ki_protection
+    def poll(self) -> None:
+        """Notice a cancelled token or a passed deadline ahead of the run loop.
+
+        Trio looks at deadlines, and hears from other threads, only between batches of
+        tasks. Without this, a subtask could start, or win, after the scope's end.
+        """
+        if not self.watching:
+            return
+        if self._token is not None and self._token.cancelled:
+            self.stop("token", self._token.reason)
+        elif self._cancel_scope.deadline <= trio.current_time():
+            self.stop("timeout", "timeout")
+
+    def stop_watching(self) -> None:
+        """The body and the subtasks have ended, so nothing can time out any more."""
+        self.watching = False
+
+    def close(self) -> None:
+        """Let go of the token, which may outlive the scope."""
+        if self._listener is not None:
+            self._listener.close()
+            self._listener = None
+
+    def explain(self, reason: object) -> None:
+        """Record the reason of a cancellation that showed only as the block ended."""
+        if self.reason is None:
+            self.reason = reason
+
+    def split(
+        self, exc: BaseException
+    ) -> tuple[Exception | None, BaseException | None]:
+        """Split what a task raised into its failure and what the nursery must see.
+
+        The scope's own cancellation is neither, and nor is any other way in which a
+        cancelled task says that it has stopped. Ctrl-C and its like stop the scope.
+        """
+        if self.watching:
+            self.poll()
+        if self.cause is not None and type(exc) is trio.Cancelled:
+            return None, None  # how every loser ends; a short cut to the same answer
+        rest: BaseException | None = exc
+        if self._token is not None:
+            rest = self._token._without_own(exc, ancestors=True)
+        if rest is not None:
+            # "I stopped" is no failure, but only from a task that was told to stop.
+            others = _without_stops(rest)
+            if others is not rest and trio.current_effective_deadline() == -math.inf:
+                rest = others
+        if rest is None or isinstance(rest, Exception):
+            return rest, None
+        failure = None
+        if isinstance(rest, BaseExceptionGroup):
+            failure, rest = rest.split(Exception)
+        if rest is None:
+            return failure, None
+        if (interrupt := find_interrupt(rest)) is not None:
+            self.stop("error", type(interrupt).__name__)
+            return failure, rest
+        if self.cause is not None:
+            # Our own cancellation has done its work. If an enclosing scope was
+            # cancelled as well, the checkpoint at the end of the block says so.
+            return failure, None
+        # One `Cancelled` says as much as a tree of them, and Trio recurses over the
+        # tree at every level of a deep nest.
+        return failure, _first_leaf(rest)
+
+
+def _without_stops(exc: BaseException) -> BaseException | None:
+    """Take out what only says "I stopped". Trio must still see its own `Cancelled`."""
+
+    def can_go(each: BaseException) -> bool:
+        if isinstance(each, (trio.Cancelled, BaseExceptionGroup)):
+            return False
+        return is_stop(each)
+
+    if isinstance(exc, BaseExceptionGroup):
+        matched, rest = exc.split(can_go)
+        return exc if matched is None else rest
+    return None if can_go(exc) else exc
+
+
+def find_interrupt(exc: BaseException | None) -> BaseException | None:
+    """Find Ctrl-C or its like in what `Stopper.split` leaves for the nursery."""
+    if isinstance(exc, BaseExceptionGroup):
+        exc = exc.split(trio.Cancelled)[1]
+    if exc is None or isinstance(exc, trio.Cancelled):
+        return None
+    return _first_leaf(exc)
+
+
+def _first_leaf(exc: BaseException) -> BaseException:
+    while isinstance(exc, BaseExceptionGroup):
+        exc = exc.exceptions[0]
+    return exc
+
+
+################################################################
+# The scope
+################################################################
 
 
 @dataclass(frozen=True)
@@ -54,7 +214,12 @@ class ScopeStatistics:
 
 @final
 class Scope(Generic[R_co]):
-    """What `open_scope` yields. Use it from the Trio thread only."""
+    """What `open_scope` yields: a nursery whose children return values.
+
+    `fork` starts a subtask, `cancel` stops them all, and after the block `result` gives
+    the joiner's answer. None of its methods is a checkpoint. Use it from the Trio
+    thread only.
+    """
 
     def __init__(
         self,
@@ -136,7 +301,7 @@ class Scope(Generic[R_co]):
         """Start ``async_fn(*args)`` as a subtask. Any task may do so.
 
         After the scope has stopped, the subtask is ``CANCELLED`` and never runs; after
-        the block has exited, this raises `RuntimeError`. Cancelling `token` cancels
+        the block has exited, this raises `RuntimeError`. Cancelling ``token`` cancels
         this subtask alone, and does not fail the scope.
         """
         if name is not None:
@@ -150,10 +315,10 @@ class Scope(Generic[R_co]):
             return self._mark_cancelled(Subtask(name))
         coro = call_async("async_fn", async_fn, args)
         if name is None:
-            # The coroutine's name sees through a `lambda`.
-            name = (
-                coro.__qualname__ if type(coro) is CoroutineType else name_of(async_fn)
-            )
+            if type(coro) is CoroutineType:
+                name = coro.__qualname__  # which sees through a `lambda`
+            else:
+                name = name_of(async_fn)
         return self._start(Subtask(name), coro, token)
 
     # For the shortcuts and the hedges. Call these under Ctrl-C protection.
@@ -162,6 +327,8 @@ class Scope(Generic[R_co]):
         """Whether a subtask may start now. Raises if the block has exited."""
         stopper = self._stopper
         if self._body_done and not self._running:
+            # The nursery is closed. A stopped scope may still be running `discard`, and
+            # a fork from there gets a cancelled subtask, as any late fork does.
             if self._exited or stopper.cause is None:
                 raise RuntimeError(f"cannot fork: the {label(self._name)} has exited")
         elif not in_trio_run():
@@ -177,7 +344,7 @@ class Scope(Generic[R_co]):
         token: CancelToken | None = None,
         accept: Accept | None = None,
     ) -> Subtask[T]:
-        """Run `coro` as `subtask`, unless the scope has stopped since `_is_open`."""
+        """Run the subtask, unless the scope has stopped since `_is_open`."""
         stopper = self._stopper
         self._forked += 1
         try:
@@ -194,7 +361,7 @@ class Scope(Generic[R_co]):
                 coro, subtask._name, token, self._limiter, accept, self._values
             )
         runner = self._run(subtask, coro)
-        runner.send(None)
+        runner.send(None)  # as far as the pause: see `_run`
         self._nursery.start_soon(_identity, runner, name=subtask._name)
         self._running += 1
         return subtask
@@ -248,6 +415,7 @@ class Scope(Generic[R_co]):
 
     @enable_ki_protection
     def _raised(self, subtask: Subtask[Any], coro: Coro, exc: BaseException) -> None:
+        """End a subtask that raised. Only what the nursery must see is raised on."""
         coro.close()  # it may never have started
         failure, passing = self._stopper.split(exc)
         if self._failures.found:
@@ -278,6 +446,7 @@ class Scope(Generic[R_co]):
 
     @enable_ki_protection
     def _finish(self, subtask: Subtask[Any], value: object) -> None:
+        """Record a subtask's end, and ask the joiner whether the scope goes on."""
         stopper = self._stopper
         if stopper.watching:
             stopper.poll()
@@ -330,3 +499,41 @@ _PAUSE = cast("Awaitable[None]", _Pause())
 
 def _identity(coro: Coro) -> Coro:
     return coro
+
+
+@enable_ki_protection
+async def with_options(
+    coro: Coro,
+    name: str,
+    token: CancelToken | None,
+    limiter: Limiter | None,
+    accept: Accept | None,
+    values: OwnedValues | None,
+) -> Any:
+    """Run a subtask under its token, the scope's limiter, and ``accept``.
+
+    The result is `NOTHING` if the token cut it short. A subtask with none of these
+    options skips this frame.
+    """
+    value = NOTHING
+    try:
+        with (
+            nullcontext() if token is None else Bridge(token, 0, False, ancestors=True)
+        ):
+            async with nullcontext() if limiter is None else limiter:
+                if limiter is not None:
+                    # A subtask that fails frees its slot just before it stops the
+                    # scope, so we may have got the slot and been cancelled since.
+                    await checkpoint_if_cancelled()
+                if token is None or not token.cancelled:
+                    value = await await_interruptibly(lambda: coro)
+        if accept is not None and value is not NOTHING:
+            call_interruptibly(check_accepted, accept, value)
+    except BaseException:
+        # `accept` refused the value, or it or the limiter's exit raised.
+        if values is not None and value is not NOTHING:
+            await values.discard(value, name)
+        raise
+    finally:
+        coro.close()  # it may never have started
+    return value

@@ -20,8 +20,16 @@ _UNBOUND: Any = object()
 class ScopedValue(Generic[T]):
     """A value that is bound for a block, and seen by all the work started in it.
 
-    It sits on `contextvars`, so subtasks and worker threads inherit the binding
-    that was in force where they were started. Create it once, at module level.
+    Create it once, at module level::
+
+        TENANT = ScopedValue[str]("tenant")
+
+        with TENANT.bind("acme"):
+            await handle(request)  # TENANT.get() works anywhere below
+
+    It is a `contextvars.ContextVar` with no setter, so subtasks and worker threads
+    inherit the binding that was in force where they were started. The binding ends
+    with the block, also when that is cancelled.
     """
 
     def __init__(self, name: str) -> None:
@@ -32,7 +40,7 @@ class ScopedValue(Generic[T]):
         return f"<ScopedValue {self._var.name!r}>"
 
     def bind(self, value: T) -> AbstractContextManager[T, None]:
-        """Bind `value` for a ``with`` block, hiding any outer binding until it ends."""
+        """Bind a value for a ``with`` block, hiding any outer binding until it ends."""
         return _Binding(self._var, value)
 
     @overload
@@ -40,7 +48,7 @@ class ScopedValue(Generic[T]):
     @overload
     def get(self, default: D) -> T | D: ...
     def get(self, default: Any = _UNBOUND) -> Any:
-        """Return the bound value, or else `default`, or else raise `LookupError`."""
+        """Return the bound value, or else ``default``, or raise `LookupError`."""
         value = self._var.get(default)
         if value is _UNBOUND:
             raise LookupError(f"ScopedValue {self._var.name!r} is not bound")

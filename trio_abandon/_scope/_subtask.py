@@ -1,16 +1,29 @@
-"""`Subtask`: the handle on one forked call."""
+"""`Subtask`: the handle on one forked call, and names that a scope's parts share."""
 
 from __future__ import annotations
 
 import enum
-from typing import Any, Generic, TypeVar, cast
+from collections.abc import Coroutine
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import trio
 from outcome import Error, Value
 
-from ._errors import NoResult
-
 T_co = TypeVar("T_co", covariant=True)
+
+
+Coro: TypeAlias = Coroutine[Any, Any, Any]
+Limiter: TypeAlias = AbstractAsyncContextManager[object, Any]
+
+#: No value, where `None` would be one. A subtask that returns it ends ``CANCELLED``.
+NOTHING: Any = object()
+
+
+class NoResult(RuntimeError):
+    """A scope has no answer, or a subtask has no value."""
+
+    __module__ = "trio_abandon"
 
 
 class SubtaskState(enum.Enum):
@@ -36,7 +49,17 @@ _DISCARDED: Any = object()
 
 
 class Subtask(Generic[T_co]):
-    """The handle that `Scope.fork` returns."""
+    """The handle that `Scope.fork` returns.
+
+    Read it after the block, or await `wait_done` inside it::
+
+        async with open_scope() as scope:
+            user = scope.fork(load_user, user_id)
+            orders = scope.fork(load_orders, user_id)
+        return render(user.result(), orders.result())
+
+    A handle cannot cancel its subtask. For that, give ``fork`` a ``token``.
+    """
 
     # A record: its scope writes the fields, and the built-in joiners read them.
     __slots__ = ("__weakref__", "_done", "_name", "_payload", "_state")
@@ -89,7 +112,10 @@ class Subtask(Generic[T_co]):
 
     @trio.lowlevel.enable_ki_protection
     async def wait_done(self) -> None:
-        """Wait until the subtask has ended. Cancelling the wait leaves it running."""
+        """Wait until the subtask has ended, in any way.
+
+        This is a checkpoint. Cancelling the wait leaves the subtask running.
+        """
         if self._state is not RUNNING:
             await trio.lowlevel.checkpoint()
             return
@@ -98,5 +124,6 @@ class Subtask(Generic[T_co]):
         await self._done.wait()
 
     def _take_for_discard(self) -> Any:
+        """Give up the value, so that `result` cannot hand out one that is closed."""
         value, self._payload = self._payload, _DISCARDED
         return value

@@ -1,33 +1,180 @@
-"""`as_completed`: one call for each item, with the subtasks as they finish."""
+"""`map_concurrently` and `as_completed`: a scope with one subtask for each item.
+
+Both pull the input lazily through an `ItemForker`. They differ in when a subtask gives
+its slot back: when it ends, or when it has been read.
+"""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager
-from types import TracebackType
-from typing import Any, TypeVar
+from contextlib import AbstractAsyncContextManager, nullcontext
+from types import AsyncGeneratorType, TracebackType
+from typing import Any, Generic, TypeVar, final
 
 import trio
 from trio.lowlevel import (
     ParkingLot,
     cancel_shielded_checkpoint,
     checkpoint_if_cancelled,
+    disable_ki_protection,
     enable_ki_protection,
 )
 
 from ..._cancel._token import CancelToken
-from ..._util._checks import check_type
-from .._errors import NoResult
-from .._joiners import Joiner
+from ..._util._checks import check_callable, check_count, check_type
+from .._joiners import AllSuccessful, Joiner
 from .._open_scope import open_scope
 from .._scope import Scope
-from .._subtask import FAILED, SUCCEEDED, Subtask
-from .._types import NOTHING
-from ._item_forker import ItemForker, ItemSubtask
+from .._subtask import FAILED, NOTHING, SUCCEEDED, NoResult, Subtask
+from ._functions import call_or_fail
 
+ItemT_co = TypeVar("ItemT_co", covariant=True)
+T_co = TypeVar("T_co", covariant=True)
 ItemT = TypeVar("ItemT")
 T = TypeVar("T")
+
+
+@final
+class ItemSubtask(Subtask[T_co], Generic[ItemT_co, T_co]):
+    """A `Subtask` that knows its input, as `as_completed` yields."""
+
+    __slots__ = ("_item",)
+
+    def __init__(self, name: str, item: ItemT_co) -> None:
+        super().__init__(name)
+        self._item = item
+
+    @property
+    def item(self) -> ItemT_co:
+        """The item that the function was called with."""
+        return self._item
+
+
+class ItemForker:
+    """Forks a subtask for each item, while fewer than ``limit`` slots are taken.
+
+    A subtask takes a slot when it is forked, and keeps it until `free_slot`.
+    """
+
+    def __init__(
+        self,
+        async_fn: Callable[[Any], object],
+        items: Iterable[Any] | AsyncIterable[Any],
+        limit: int,
+    ) -> None:
+        check_callable("async_fn", async_fn)
+        check_count("limit", limit)
+        self._async_fn = async_fn
+        self._items: Any
+        self._is_async = isinstance(items, AsyncIterable)
+        try:
+            self._items = aiter(items) if self._is_async else iter(items)  # type: ignore[arg-type]
+        except TypeError as exc:
+            raise TypeError(
+                f"items must be an iterable or an async iterable, not {items!r}"
+            ) from exc
+        self._limit = limit
+        self._lot = ParkingLot()
+        self.slots_taken = 0
+
+    @enable_ki_protection
+    def free_slot(self) -> None:
+        self.slots_taken -= 1
+        self._lot.unpark()
+
+    @disable_ki_protection  # the input is the user's code, and may block
+    async def run(self, scope: Scope[Any], drain: CancelToken | None = None) -> None:
+        """Fork until the input ends or ``drain`` is cancelled."""
+        index = 0
+        try:
+            # The drain ends a wait for an idle input. It does not reach the subtasks,
+            # and no checkpoint lies between getting an item and forking it.
+            with nullcontext() if drain is None else drain.move_on_cancel():
+                while True:
+                    if self.slots_taken == self._limit:
+                        await self._lot.park()
+                    # Never pull an item that could only be thrown away.
+                    await checkpoint_if_cancelled()
+                    # A signal or a thread reaches the cancel scope a moment later.
+                    if drain is not None and drain.cancelled:
+                        return
+                    try:
+                        if self._is_async:
+                            item = await anext(self._items)
+                        else:
+                            item = next(self._items)
+                    except (StopIteration, StopAsyncIteration):
+                        return
+                    self._fork(scope, item, index)
+                    del item
+                    index += 1
+        finally:
+            # A cancellation that arrives while we wait for the generator ends it. One
+            # that arrives between two items would leave it to the collector, which
+            # warns, so end it here.
+            if isinstance(self._items, AsyncGeneratorType):
+                await self._items.aclose()
+
+    @enable_ki_protection
+    def _fork(self, scope: Scope[Any], item: object, index: int) -> None:
+        if scope._is_open():
+            call = call_or_fail(
+                scope, "async_fn", self._async_fn, (item,), index, known_good=index > 0
+            )
+            if call is not None:
+                coro, name = call
+                self.slots_taken += 1
+                scope._start(ItemSubtask(name, item), coro)
+
+
+################################################################
+# map_concurrently
+################################################################
+
+
+class _Mapped(AllSuccessful):
+    def __init__(self, forker: ItemForker) -> None:
+        super().__init__()
+        self._forker = forker
+
+    def on_complete(self, subtask: Subtask[Any]) -> bool:
+        self._forker.free_slot()
+        return super().on_complete(subtask)
+
+
+@enable_ki_protection
+async def map_concurrently(
+    async_fn: Callable[[ItemT], Awaitable[T]],
+    items: Iterable[ItemT] | AsyncIterable[ItemT],
+    *,
+    limit: int,
+    timeout: float | None = None,
+    token: CancelToken | None = None,
+    discard: Callable[[T], object] | None = None,
+) -> list[T]:
+    """Call a function on each item, ``limit`` at a time; return the values in order.
+
+    ::
+
+        pages = await map_concurrently(fetch, urls, limit=10)
+
+    An item is pulled only when a slot is free. The first failure cancels the rest and
+    raises `ScopeFailed`. On a failure or a cancellation, the values so far go to
+    ``discard``, and an async generator of items is closed. To keep them, or to go on
+    after a failure, use `as_completed`. The other options are those of `open_scope`.
+    """
+    forker = ItemForker(async_fn, items, limit)
+    async with open_scope(
+        _Mapped(forker), timeout=timeout, token=token, discard=discard
+    ) as scope:
+        await forker.run(scope)
+    return scope.result()
+
+
+################################################################
+# as_completed
+################################################################
 
 
 def as_completed(
