@@ -97,12 +97,18 @@ def postgres():
 @pytest.fixture(scope="session")
 def redis_server(tmp_path_factory):
     """The URL of an empty Redis, for ``redis.Redis.from_url``."""
+    with running_redis(tmp_path_factory.mktemp("redis")) as url:
+        yield url
+
+
+@contextlib.contextmanager
+def running_redis(folder):
     find_program("redis-server", "redis-server")
     # By name: on Debian it is a link to a program that acts on the name it is run by.
     command = ["redis-server", "--bind", "127.0.0.1", "--save", ""]
     with serving(
         lambda port: [*command, "--port", str(port)],
-        tmp_path_factory.mktemp("redis"),
+        folder,
         ready=b"Ready to accept connections",
         stop=signal.SIGTERM,
     ) as port:

@@ -11,20 +11,25 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
+from contextlib import asynccontextmanager
 
+import coredis
 import httpx
 import trio
 
 from trio_abandon import CancelToken, to_thread
+from trio_abandon.redis import SharedRateLimiter, open_shared_tokens
 
+from ..servers import running_redis
 from .backend import backend
 from .cancellers import by_signal, by_task, by_thread
+from .fleet_operations import FleetClient
 from .ledger import Ledger
 from .processes import forking, in_thread, under_ctrl_c
-from .service_operations import ServiceClient
 
 CLIENTS = 16
 HANG = 60  # seconds that one operation may take
@@ -59,15 +64,25 @@ async def drive(client, count, cancel_later, tally):
     tally["bytes"] += client.received
 
 
-async def soak(seed, operations, url, ledger, tally):
+@asynccontextmanager
+async def open_shared(redis_url):
+    async with (
+        coredis.Redis.from_url(redis_url) as client,
+        open_shared_tokens(client, "soak", remember=HANG) as tokens,
+    ):
+        also = {"tokens": (100_000, 100)}
+        yield tokens, SharedRateLimiter(client, "soak", 2000, burst=2, also=also)
+
+
+async def soak(seed, operations, url, redis_url, ledger, tally):
     # With no limit, the pool never closes a connection that is about to be used.
     limits = httpx.Limits(max_connections=None, keepalive_expiry=None)
     with httpx.Client(
         base_url=url, limits=limits, timeout=HANG, trust_env=False
     ) as http:
 
-        def new_client(name):
-            return ServiceClient(random.Random(f"{seed}/{name}"), ledger, http)
+        def new_client(name, shared=None):
+            return FleetClient(random.Random(f"{seed}/{name}"), ledger, http, shared)
 
         interrupted = operations // 10
         count = -(-(operations - interrupted) // CLIENTS)
@@ -77,11 +92,12 @@ async def soak(seed, operations, url, ledger, tally):
             in_thread(forking(ledger, tally)),
         ):
             cancel_later = {"thread": thread, "signal": handler}
-            async with trio.open_nursery() as nursery:
+            async with open_shared(redis_url) as shared, trio.open_nursery() as nursery:
                 for name in range(CLIENTS):
                     nursery.start_soon(
-                        drive, new_client(name), count, cancel_later, tally
+                        drive, new_client(name, shared), count, cancel_later, tally
                     )
+        # Without Redis, whose client does not claim to survive a Ctrl-C in its code.
         await under_ctrl_c(new_client("main"), interrupted, tally)
         with trio.fail_after(HANG):
             await to_thread.wait_abandoned_done()
@@ -117,10 +133,14 @@ def main():
     logger.setLevel(logging.INFO)
     sys.unraisablehook = ledger.see_unraisable
 
-    with backend() as url:
-        trio.run(soak, "warm-up", 2000, url, ledger, Counter())
+    with (
+        backend() as url,
+        tempfile.TemporaryDirectory() as folder,
+        running_redis(folder) as redis_url,
+    ):
+        trio.run(soak, "warm-up", 2000, url, redis_url, ledger, Counter())
         before, started = resources(threads), time.monotonic()
-        trio.run(soak, args.seed, args.operations, url, ledger, tally)
+        trio.run(soak, args.seed, args.operations, url, redis_url, ledger, tally)
         seconds, after = time.monotonic() - started, resources(threads)
 
     print(f"seed {args.seed}, {seconds:.0f} s")

@@ -104,26 +104,56 @@ class ServiceClient(Client):
         if extra and trio.current_time() - start < 0.005:
             self.ledger.problems.append("a paused hedger started an extra attempt")
 
+    async def app(self, scope, receive, send):
+        body, message = b"", {"more_body": True}
+        while message.get("more_body"):
+            message = await receive()
+            body += message.get("body", b"")
+        self.ledger.settle(await self.work())
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body", "body": body})
+
     async def request(self, token):
-        exchange = Exchange(self)
         shutdown = CancelToken(token)
         if self.rng.random() < 0.2:
             trio.lowlevel.current_trio_token().run_sync_soon(shutdown.cancel)
         middleware = asgi.CancelMiddleware(
-            exchange.app,
+            self.app,
             token=shutdown,
             grace=self.rng.choice([0, 0.001]),
             timeout=self.rng.choice([None, 0.002]),
+            timeout_header="X-Timeout-Ms",
+            max_requests=1,
+            max_wait=self.rng.choice([0, 0.001]),
         )
-        scope = {"type": "http", "http_version": "1.1", "method": "POST", "headers": []}
-        await middleware(scope, exchange.receive, exchange.send)
+        async with trio.open_nursery() as nursery:
+            if self.rng.random() < 0.3:  # one of the two has to wait, or is shed
+                nursery.start_soon(self.serve, middleware)
+            await self.serve(middleware)
+        load = middleware.statistics()
+        if load.running or load.waiting:
+            self.ledger.problems.append(f"an idle middleware has {load}")
+
+    async def serve(self, middleware):
+        exchange = Exchange(self)
+        scope = {
+            "type": "http",
+            "http_version": "1.1",
+            "method": self.rng.choice(["GET", "POST"]),
+            "headers": self.rng.choice([[], [(b"x-timeout-ms", b"2")]]),
+        }
+        try:
+            await middleware(scope, exchange.receive, exchange.send)
+        except Exception as error:
+            self.ledger.see(error)
+            return
         await trio.lowlevel.checkpoint()  # a server that is cancelled owes no answer
         exchange.check()
 
 
 @protected
 class Exchange:
-    """Both ends of one request through the middleware: the server and the app."""
+    """The server's end of one request through the middleware."""
 
     def __init__(self, client):
         self.client = client
@@ -146,15 +176,6 @@ class Exchange:
         if "status" not in message and not message.get("more_body"):
             self.answered.set()
         await trio.lowlevel.checkpoint()
-
-    async def app(self, scope, receive, send):
-        body, message = b"", {"more_body": True}
-        while message.get("more_body"):
-            message = await receive()
-            body += message.get("body", b"")
-        self.client.ledger.settle(await self.client.work())
-        await send({"type": "http.response.start", "status": 200, "headers": []})
-        await send({"type": "http.response.body", "body": body})
 
     def check(self):
         whole = self.sent == [200, b"abc"]
