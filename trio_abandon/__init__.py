@@ -1,10 +1,15 @@
 """Dependable cancellation for Trio."""
 
 from . import to_thread
-from ._cancel._errors import cancel_reason, is_cancellation
-from ._cancel._open_token import open_token
 from ._cancel._signals import cancel_on_signals
-from ._cancel._token import CancelToken, Registration, TokenCancelled
+from ._cancel._token import (
+    CancelToken,
+    Registration,
+    TokenCancelled,
+    cancel_reason,
+    is_cancellation,
+    open_token,
+)
 from ._cancel._watchdog import Watchdog, stall_watchdog
 from ._dump._node import DumpNode
 from ._dump._walk import dump
@@ -13,18 +18,14 @@ from ._resilience._hedge import hedge
 from ._resilience._hedger import Hedger, HedgerStatistics
 from ._resilience._rate_limiter import RateLimited, RateLimiter, RateLimiterStatistics
 from ._resilience._replicas import Replicas, ReplicaStatistics
-from ._scope._errors import NoResult, Rejected, ScopeFailed
-from ._scope._joiners import Joiner
+from ._scope._failures import ScopeFailed, unwrap_failure
+from ._scope._joiners import Joiner, Rejected
 from ._scope._open_scope import open_scope
 from ._scope._scope import Scope, ScopeStatistics
 from ._scope._scoped_value import ScopedValue
-from ._scope._subtask import Subtask, SubtaskState
-from ._scope._unwrap import unwrap_failure
-from ._scope.shortcuts._as_completed import as_completed
-from ._scope.shortcuts._gather import gather
-from ._scope.shortcuts._item_forker import ItemSubtask
-from ._scope.shortcuts._map import map_concurrently
-from ._scope.shortcuts._race import race
+from ._scope._subtask import NoResult, Subtask, SubtaskState
+from ._scope.shortcuts._functions import gather, race
+from ._scope.shortcuts._items import ItemSubtask, as_completed, map_concurrently
 
 __all__ = [
     "CancelToken",

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from trio_abandon import CancelToken, TokenCancelled, cancel_reason, is_cancellation
-from trio_abandon._cancel._errors import Interrupted
+from trio_abandon._cancel._token import Interrupted
 
 
 def raised_from(cause, **links):

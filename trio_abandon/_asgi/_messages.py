@@ -18,7 +18,7 @@ import trio
 from trio.lowlevel import cancel_shielded_checkpoint, checkpoint
 
 from .._util._ctrl_c import await_interruptibly
-from .._util._log import log_error
+from .._util._errors import log_error
 from ._server import PATIENCE, Server
 
 # ASGI's types, loose enough to match each framework's own spelling of them.

@@ -30,10 +30,8 @@ from trio.lowlevel import (
     wait_task_rescheduled,
 )
 
-from .._cancel._cancellation import reason_text
-from .._cancel._errors import cancel_reason
 from .._cancel._latch import TrioListener
-from .._cancel._token import CancelToken
+from .._cancel._token import CancelToken, cancel_reason, reason_text
 from .._util._checks import check_number
 from .._util._ctrl_c import await_interruptibly
 from .._util._errors import raise_as_is

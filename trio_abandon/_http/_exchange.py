@@ -27,8 +27,7 @@ from trio.lowlevel import enable_ki_protection
 from .._resilience._hedge import NoMoreAttempts
 from .._scope._discard import DISCARD_TIMEOUT, discard_value
 from .._util._ctrl_c import await_interruptibly
-from .._util._errors import raise_as_is
-from .._util._log import log_error
+from .._util._errors import log_error, raise_as_is
 from ._httpcore import TracedRequest
 from ._overload import forbids_retry
 

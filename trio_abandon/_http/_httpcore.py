@@ -24,7 +24,7 @@ from typing import Any, TypeAlias
 import trio
 from trio.lowlevel import checkpoint, enable_ki_protection
 
-from .._cancel._background_task import BackgroundTask
+from .._util._background_task import BackgroundTask
 
 Trace: TypeAlias = Callable[[str, dict[str, Any]], Awaitable[None]]
 

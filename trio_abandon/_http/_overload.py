@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from .._resilience._hedger import Hedger
-from .._util._log import logger
+from .._util._errors import logger
 
 #: The most seconds for which one response can stop hedging.
 MAX_PAUSE = 60.0

@@ -17,8 +17,7 @@ import trio
 from .._resilience._hedger import Hedger
 from .._resilience._replicas import Replicas
 from .._util._checks import check_count, check_type, require_trio
-from .._util._errors import safe_repr
-from .._util._log import logger
+from .._util._errors import logger, safe_repr
 from ._exchange import Exchange
 from ._httpcore import TracedRequest, mend_pool
 from ._origins import Origins, ReplicaExchange

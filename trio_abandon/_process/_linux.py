@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from .._util._log import logger
+from .._util._errors import logger
 
 assert sys.platform == "linux" or not TYPE_CHECKING
 

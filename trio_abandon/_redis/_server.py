@@ -16,7 +16,7 @@ from coredis.connection import TCPLocation
 from coredis.exceptions import NoScriptError
 
 from .._util._checks import check_type
-from .._util._log import log_error
+from .._util._errors import log_error
 
 T = TypeVar("T")
 

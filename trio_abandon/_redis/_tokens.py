@@ -16,8 +16,8 @@ from typing import Any, final
 import coredis
 import trio
 
-from .._cancel._background_task import BackgroundTask
 from .._cancel._token import CancelToken
+from .._util._background_task import BackgroundTask
 from .._util._checks import check_finite
 from ._server import (
     NAMESPACE,

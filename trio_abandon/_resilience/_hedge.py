@@ -17,14 +17,11 @@ import trio
 from trio.lowlevel import ParkingLot, checkpoint_if_cancelled, enable_ki_protection
 
 from .._cancel._token import CancelToken
-from .._scope._accept import Accept, check_accepted
-from .._scope._joiners import AnySuccessful
+from .._scope._joiners import Accept, AnySuccessful, Tolerate, check_accepted
 from .._scope._open_scope import open_scope
 from .._scope._scope import Scope
 from .._scope._subtask import Subtask
-from .._scope._tolerance import Tolerate
-from .._scope.shortcuts._fork_all import fork_one
-from .._scope.shortcuts._race import race_rules
+from .._scope.shortcuts._functions import fork_one, race_rules
 from .._util._checks import check_number
 
 T = TypeVar("T")

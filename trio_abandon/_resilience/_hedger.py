@@ -17,9 +17,8 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._cancel._token import CancelToken
-from .._scope._accept import Accept
-from .._scope._tolerance import Tolerate
-from .._scope.shortcuts._race import race_rules
+from .._scope._joiners import Accept, Tolerate
+from .._scope.shortcuts._functions import race_rules
 from .._util._checks import (
     call_hook,
     check_finite,
@@ -27,7 +26,7 @@ from .._util._checks import (
     check_number,
     check_type,
 )
-from .._util._log import log_error
+from .._util._errors import log_error
 from ._hedge import Pacer
 from ._hedger_state import CallRecord, HedgerState
 from ._hedger_state import HedgerStatistics as HedgerStatistics

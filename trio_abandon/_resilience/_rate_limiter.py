@@ -395,8 +395,8 @@ class RateLimiter:
                     listener.close()
             await checkpoint_if_cancelled()
             # We race with a thread that brings a debt, a pause or a lower rate as the
-            # timer fires. It sets ``wake`` under the lock, so we either see that here, or
-            # have paid before its change.
+            # timer fires. It sets ``wake`` under the lock, so we either see that here,
+            # or have paid before its change.
             with self._lock:
                 if not wake.get():
                     # Trust the timer. Rounding may leave a bucket short by an amount

@@ -19,9 +19,8 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._cancel._token import CancelToken
-from .._scope._accept import Accept
-from .._scope._tolerance import Tolerate
-from .._scope.shortcuts._race import race_rules
+from .._scope._joiners import Accept, Tolerate
+from .._scope.shortcuts._functions import race_rules
 from .._util._checks import check_callable, check_count, check_number, check_type
 from .._util._clock import Moment
 from .._util._errors import safe_repr

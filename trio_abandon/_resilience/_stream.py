@@ -40,10 +40,9 @@ from trio.lowlevel import (
     wait_task_rescheduled,
 )
 
-from .._cancel._errors import cancel_reason, is_cancellation
-from .._cancel._token import CancelToken
+from .._cancel._token import CancelToken, cancel_reason, is_cancellation
+from .._scope._joiners import Tolerate, check_tolerate, is_tolerated
 from .._scope._open_scope import open_scope
-from .._scope._tolerance import Tolerate, check_tolerate, is_tolerated
 from .._util._checks import (
     call_hook,
     check_callables,
@@ -53,8 +52,7 @@ from .._util._checks import (
     require_trio,
 )
 from .._util._ctrl_c import await_interruptibly
-from .._util._errors import raise_as_is
-from .._util._log import log_error, logger
+from .._util._errors import log_error, logger, raise_as_is
 from ._hedge import Pacer
 
 T = TypeVar("T")

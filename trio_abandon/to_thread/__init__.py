@@ -1,6 +1,6 @@
 """Blocking work that a cancelled task can walk away from, without losing data."""
 
-from .._cancel._errors import Interrupted
+from .._cancel._token import Interrupted
 from ._calls._limiter import AbandonLimiter, current_default_limiter
 from ._calls._registry import (
     AbandonedCall,

@@ -138,7 +138,9 @@ async def test_the_middleware_answers_once_and_leaves_no_handler(trial, opened, 
     async with trio.open_nursery() as outside:
         outside.start_soon(client)
         with suppress(OSError), trial.cancellable() as block:
-            await middleware({"type": "http", "method": "GET", "headers": []}, receive.receive, send)
+            await middleware(
+                {"type": "http", "method": "GET", "headers": []}, receive.receive, send
+            )
             assert block.cancel_called or len(sent) == 2 * (event != "disconnect")
     assert sent == ["http.response.start", "http.response.body"][: len(sent)]
 

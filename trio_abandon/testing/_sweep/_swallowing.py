@@ -25,7 +25,7 @@ from typing import Any, Literal, TypeAlias
 import trio
 from trio.lowlevel import current_task, in_trio_task
 
-from ..._cancel._errors import is_cancellation
+from ..._cancel._token import is_cancellation
 from ..._util._frames import Frame
 from .._stacks import Stack, is_hidden, is_trusted, stack_of
 

@@ -30,9 +30,8 @@ from typing import Any
 import outcome
 from trio.lowlevel import start_thread_soon
 
-from ..._cancel._cancellation import Cancellation
 from ..._cancel._latch import Latch
-from ..._cancel._token import CancelToken
+from ..._cancel._token import Cancellation, CancelToken
 from ..._util._checks import call_sync
 from ..._util._ctrl_c import in_signal_handler
 from ..._util._exit import (

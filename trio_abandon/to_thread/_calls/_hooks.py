@@ -22,12 +22,10 @@ from typing import Any, NamedTuple
 import trio
 from trio.lowlevel import in_trio_run, start_thread_soon
 
-from ..._cancel._errors import Interrupted, find_cancellation
 from ..._cancel._latch import Latch
-from ..._cancel._token import CancelToken
+from ..._cancel._token import CancelToken, Interrupted, find_cancellation
 from ..._util._checks import call_hook, check_hook, check_number
-from ..._util._errors import safe_repr
-from ..._util._log import log_error, logger
+from ..._util._errors import log_error, logger, safe_repr
 from .._sockets._watch import SocketWatch
 from ._slots import lock
 

@@ -14,8 +14,8 @@ from trio.lowlevel import (
     enable_ki_protection,
 )
 
-from ..._cancel._errors import cancel_reason
 from ..._cancel._latch import Latch
+from ..._cancel._token import cancel_reason
 from ..._util._checks import (
     check_number,
     check_sync_fn,

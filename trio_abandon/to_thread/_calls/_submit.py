@@ -13,9 +13,8 @@ from typing import Any, TypeVar, TypeVarTuple, final
 
 from trio.lowlevel import enable_ki_protection
 
-from ..._cancel._cancellation import describe_origin
 from ..._cancel._futures import cancel_when_set
-from ..._cancel._token import CancelToken, TokenCancelled
+from ..._cancel._token import CancelToken, TokenCancelled, describe_origin
 from ..._util._checks import check_number, check_type
 from ..._util._ctrl_c import HoldCtrlC, longest_lock_wait
 from ..._util._fork import reset_in_child

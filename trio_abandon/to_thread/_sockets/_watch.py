@@ -25,10 +25,9 @@ from typing import Any, TypeVar
 import trio
 from trio.lowlevel import start_thread_soon
 
-from ..._cancel._errors import Interrupted
-from ..._cancel._token import CancelToken, TokenCancelled
+from ..._cancel._token import CancelToken, Interrupted, TokenCancelled
+from ..._util._errors import log_error
 from ..._util._fork import reset_in_child
-from ..._util._log import log_error
 from . import _connections
 from ._linux import NativeThread
 from ._wrappers import Kind, current, wrap_methods

@@ -20,9 +20,8 @@ from typing import Any, TypeAlias
 import outcome
 from trio.lowlevel import current_task
 
-from ..._cancel._errors import cancel_reason
 from ..._cancel._latch import Latch
-from ..._cancel._token import CancelToken
+from ..._cancel._token import CancelToken, cancel_reason
 from ..._util._exit import (
     flush_standard_streams,
     is_ending,

@@ -28,9 +28,8 @@ from trio.lowlevel import (
 from ..._cancel._latch import Latch, TrioListener
 from ..._cancel._token import CancelToken, TokenCancelled, token_of
 from ..._util._checks import call_hook, call_sync, check_hook, require_trio
-from ..._util._errors import safe_repr
+from ..._util._errors import log_error, safe_repr
 from ..._util._fork import process_id
-from ..._util._log import log_error
 from .._calls._hooks import (
     NO_HOOKS,
     Hooks,
