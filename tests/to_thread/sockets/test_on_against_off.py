@@ -333,13 +333,15 @@ def abandon_at(stage, client, backend, tls, request, *, option):
             assert relay.thawed.wait(PATIENCE)
             cleanups.append(ask("cleanup", "p") == WHOLE)
 
-    def waits_for_the_bystander():
-        # Over HTTP/2 one thread reads for all, and the bystander may take that turn
-        # at any moment. The worker then waits on a lock, and nothing frees it.
+    def cannot_be_freed():
         if backend is not http2:
             return False
-        frame = sys._current_frames()[future._call.thread_id()]
-        return frame.f_code.co_name == "__enter__" and is_asleep(threads[0])
+        # One thread reads for all, and the bystander may take that turn at any moment.
+        # The worker then waits on a lock. Or the relay has frozen inside a TLS record,
+        # and only a hang-up on every request would get the worker out of OpenSSL.
+        code = sys._current_frames()[future._call.thread_id()].f_code
+        is_stuck = code.co_qualname in ("Lock.__enter__", "SSLSocket.read")
+        return is_stuck and is_asleep(threads[0])
 
     with contextlib.ExitStack() as stack:
         port, count = stack.enter_context(
@@ -359,7 +361,7 @@ def abandon_at(stage, client, backend, tls, request, *, option):
         assert future.cancel()
         try:
             if option:
-                wait_for(lambda: has_left.is_set() or waits_for_the_bystander())
+                wait_for(lambda: has_left.is_set() or cannot_be_freed())
         finally:
             relay.thaw()
         settle()
