@@ -6,13 +6,21 @@ import sys
 import traceback
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import groupby
+from itertools import filterfalse, groupby
 from types import FrameType
 from typing import TypeAlias
 
 from trio.lowlevel import Task, current_task, in_trio_task
 
-from .._util._frames import Frame, copy_frame, is_own, is_plumbing, is_stdlib, module_of
+from .._util._frames import (
+    Frame,
+    copy_frame,
+    is_backend,
+    is_own,
+    is_plumbing,
+    is_stdlib,
+    module_of,
+)
 
 #: Outermost first, and without the frames of Trio, this package and the stdlib.
 Stack: TypeAlias = list[Frame]
@@ -71,7 +79,9 @@ def current_stack() -> Stack:
 def render(stack: Stack) -> list[str]:
     """Lay `stack` out as a traceback, which editors and terminals turn into links."""
     lines = []
-    for own, group in groupby(stack, is_own):
+    # anyio's backend would take the place of the library's line that called it.
+    shown = list(filterfalse(is_backend, stack)) or stack
+    for own, group in groupby(shown, is_own):
         places = list(group)
         if not own and len(places) > 3:
             lines.append(f"  [{len(places) - 2} more frames in installed packages]")

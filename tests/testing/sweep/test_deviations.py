@@ -264,7 +264,9 @@ def test_the_first_line_passes_over_anyio_and_an_innocent_sleep(bystanders, line
                 group.start_soon(borrow, pool)
         assert pool
 
-    assert blamed(bug_in(scenario)) == line
+    bug = bug_in(scenario)
+    assert blamed(bug) == line
+    assert "_backends" not in str(bug)
 
 
 def test_a_sweep_needs_cpython(monkeypatch):

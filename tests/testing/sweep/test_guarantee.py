@@ -236,7 +236,8 @@ def test_so_it_does_with_no_room_to_remember_anything(monkeypatch):
     assert sweep_logs(0, depth=2, ctrl_c=False) == remembering
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=slow) for n in (1, 2, 3))])
+@slow
+@pytest.mark.parametrize("seed", range(4))
 def test_the_runs_that_are_skipped_under_other_habits_do_not_differ(seed, monkeypatch):
     report, logs = sweep_logs(seed, stalls=False, ctrl_c=False)
     monkeypatch.setattr(_search, "MAX_REMEMBERED", 0)
@@ -245,6 +246,7 @@ def test_the_runs_that_are_skipped_under_other_habits_do_not_differ(seed, monkey
     assert report.points < full_report.points
 
 
+@slow
 @pytest.mark.usefixtures("only_the_guarantee")
 def test_a_search_that_is_cut_short_has_completed_what_it_says(enumerate_logs):
     report, logs = sweep_logs(0, depth=2, max_points=150)

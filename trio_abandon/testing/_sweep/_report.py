@@ -326,9 +326,9 @@ def error_stack(error: BaseException) -> Stack:
     """The way that the first real error came, through the nurseries that grouped it."""
     first = real_errors(error)[0]
     path = next(path for path in _paths(error) if path[-1] is first)
-    return [
-        place for e in path for place in stack_of(traceback.walk_tb(e.__traceback__))
-    ]
+    *groups, own = (stack_of(traceback.walk_tb(e.__traceback__)) for e in path)
+    # A group that is raised again passes the line of its ``async with`` twice.
+    return [*dict.fromkeys(place for stack in groups for place in stack), *own]
 
 
 def full_text(error: BaseException) -> str:
