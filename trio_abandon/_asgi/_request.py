@@ -127,6 +127,7 @@ class Request:
     `_catch_up`, which works out from the whole state what has to follow.
     """
 
+    token: CancelToken
     _nursery: trio.Nursery
 
     def __init__(
