@@ -14,6 +14,7 @@ release = version = installed_version(project)
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3
 default_role = "py:obj"
+nitpicky = True
 autodoc_member_order = "bysource"
 autodoc_typehints = "signature"
 maximum_signature_line_length = 88
@@ -49,6 +50,14 @@ def restore_modules(app):
         for owner, _ in ModuleAnalyzer.for_module(module.__name__).find_attr_docs():
             if isinstance(cls := getattr(module, owner, None), type):
                 cls.__module__ = module.__name__
+
+
+def hide_overloads(app):
+    """`gather` has an overload for each number of functions. Show the general form."""
+    module = import_module(project).gather.__module__
+    analyzer = ModuleAnalyzer.for_module(module)
+    analyzer.analyze()
+    del analyzer.overloads["gather"]
 
 
 def tidy_signature(app, what, name, obj, options, signature, returns):
@@ -93,4 +102,5 @@ def resolve_by_import(app, env, node, text):
 def setup(app):
     app.connect("missing-reference", resolve_by_import)
     app.connect("builder-inited", restore_modules)
+    app.connect("builder-inited", hide_overloads)
     app.connect("autodoc-process-signature", tidy_signature)
