@@ -1,10 +1,15 @@
 """What a hang-up and the deadline header cancel, and `set_timeout`."""
 
 import math
+from contextlib import aclosing, nullcontext
 from contextvars import copy_context
+from functools import partial
 
 import pytest
 import trio
+from starlette.background import BackgroundTask
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.responses import StreamingResponse
 
 from trio_abandon import CancelToken, TokenCancelled
 from trio_abandon.asgi import CancelMiddleware, current_token, set_timeout
@@ -176,6 +181,68 @@ async def test_our_504_is_no_disconnect_until_the_app_responds(autojump_clock):
 
     exchange = await Impatient("deadline", method="POST").run(app, timeout=30)
     assert (exchange.statuses(), trio.current_time()) == ([504], 5)
+
+
+@pytest.mark.parametrize(
+    ("event", "begins_at"),
+    [("client-disconnected", 0), ("client-disconnected", 2), ("deadline", 2)],
+)
+async def test_background_task_of_a_stream_that_was_left_has_no_timeout_or_place(
+    autojump_clock, event, begins_at
+):
+    async def endless():
+        while True:
+            yield "word"
+            await trio.sleep(0.3)
+
+    async def bill():
+        await trio.sleep(100)
+        running.append(middleware.statistics().running)
+
+    async def app(scope, receive, send):
+        await receive()
+        await trio.sleep(begins_at)
+        response = StreamingResponse(words, background=BackgroundTask(bill))
+        await response(scope, receive, send)
+
+    running = []
+    middleware = CancelMiddleware(app, timeout=30, **HEADER)
+    exchange = Impatient(event, method="POST")
+    async with aclosing(endless()) as words, trio.open_nursery() as nursery:
+        nursery.start_soon(middleware, exchange.scope, exchange.receive, exchange.send)
+        if event == "client-disconnected":
+            await trio.sleep(1)
+            exchange.put(DISCONNECT)
+    assert running == [0]
+
+
+async def test_timeout_still_counts_for_a_write_that_knows_of_the_hang_up(
+    autojump_clock,
+):
+    async def app(receive, send):
+        assert [await receive(), await receive()] == [upload(), DISCONNECT]
+        await trio.sleep(100)
+
+    exchange = await Impatient("client-disconnected", method="POST").run(app, timeout=5)
+    assert (exchange.reason, exchange.cancelled_at) == ("deadline", 5)
+
+
+@pytest.mark.parametrize(("error", "statuses"), [(None, []), (KeyError, [500])])
+async def test_write_that_stops_for_a_hang_up_is_no_server_error(
+    autojump_clock, error, statuses
+):
+    async def chat(scope, receive, send):
+        try:
+            with current_token().fail_on_cancel():
+                await trio.sleep_forever()
+        finally:
+            if error is not None:
+                raise error
+
+    exchange = Impatient("client-disconnected", method="POST")
+    with pytest.raises(error) if error else nullcontext():
+        await exchange.run(partial(ServerErrorMiddleware(chat), exchange.scope))
+    assert exchange.statuses() == statuses
 
 
 @pytest.mark.parametrize("last", [upload(b"end"), DISCONNECT])

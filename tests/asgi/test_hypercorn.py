@@ -95,6 +95,24 @@ async def test_http2_reset_cancels_that_request_alone():
         assert events[h2.events.DataReceived].data == b"ok"
 
 
+async def test_http2_requests_that_are_reset_at_once_leave_nothing_behind():
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            connections.append(send.__self__.send.__self__)
+        await wrap(App())(scope, receive, send)
+
+    connections = []
+    async with serving(app) as port, await connect(port) as stream:
+        peer = Http2(stream)
+        for _ in range(10):
+            peer.h2.reset_stream(peer.request("/wait"))
+            peer.h2.ping(bytes(8))
+            await peer.until(h2.events.PingAckReceived)
+            await wait_all_tasks_blocked()
+        # Hypercorn has room for 1,000 on a connection. One more ends the server.
+        assert list(connections[0].stream_buffers) == [], CHANGED
+
+
 async def test_http2_stream_is_reset_and_its_connection_lives_on():
     async def app(scope, receive, send):
         if scope["type"] == "http":

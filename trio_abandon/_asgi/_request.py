@@ -173,6 +173,7 @@ class Request:
         self._has_place = False
         self._is_counted = False
         self._hung_up = False
+        self._drops_response = False
         #: Why the handler is cancelled, once it is.
         self._reason: str | None = None
         #: We have taken the response over from the app. It is set when we are done.
@@ -235,7 +236,7 @@ class Request:
                 # became ours. A write must not begin then, only to be cut.
                 await checkpoint_if_cancelled()
             await await_interruptibly(
-                self._settings.app, self._scope, self._receiver.receive, self._send
+                self._settings.app, self._scope, self._receive, self._send
             )
         except BaseException as error:
             # With this token's `TokenCancelled`, a handler only stops as it was told.
@@ -297,10 +298,21 @@ class Request:
             raise self._error
 
     @enable_ki_protection
+    async def _receive(self) -> Message:
+        """The app's ``receive``."""
+        message = await self._receiver.receive()
+        if self._is_left():
+            self._catch_up()
+            self._follow_response()
+        return message
+
+    @enable_ki_protection
     async def _send(self, message: Message) -> None:
         """The app's ``send``."""
         self._catch_up()
-        if self._reason is not None:
+        if self._is_500_for_hang_up(message):
+            self._drops_response = True
+        if self._reason is not None or self._drops_response:
             # Starlette sends a 500 before it raises an error on, and a `Cancelled` here
             # would take that error's place.
             if isinstance(sys.exception(), Exception) and not message.get("more_body"):
@@ -308,7 +320,8 @@ class Request:
             else:
                 await checkpoint()
             return
-        self._record(message)
+        self._sender.record(message)
+        self._follow_response()
         if self._answered is not None:
             # The client has its 504, and the handler has run on. Its response goes
             # nowhere, so an endless one now needs to hear of the disconnect.
@@ -321,9 +334,25 @@ class Request:
             if self._sender.ended:
                 self._catch_up()  # for what had to wait until the response was out
 
-    def _record(self, message: Message) -> None:
-        self._sender.record(message)
-        if self._sender.ended:
+    def _is_500_for_hang_up(self, message: Message) -> bool:
+        """Whether a framework takes a handler that stopped as told for one that failed.
+
+        No client waits for that 500, but logs and traces further out would count it.
+        """
+        if not self._hung_up or message.get("status") != 500:
+            return False
+        error = sys.exception()
+        return error is not None and self.token._without_own(error) is None
+
+    def _is_left(self) -> bool:
+        """Whether the app knows that nobody reads the response that it has begun.
+
+        A framework then never sends the end, and goes straight on to its cleanup.
+        """
+        return self._sender.begun and self._receiver.has_told_app
+
+    def _follow_response(self) -> None:
+        if self._sender.ended or self._is_left():
             # No timeout bounds what is left: a client that does not read, or a stuck
             # background task. A few of those would otherwise shut everyone out. And a
             # client that asks again at once must not find its own request in the way.
@@ -379,7 +408,8 @@ class Request:
             self._catch_up()
 
     def _timeout_counts(self) -> bool:
-        return not (self._sender.meets_deadline() or self._must_not_be_cut())
+        is_done = self._sender.meets_deadline() or self._is_left()
+        return not (is_done or self._must_not_be_cut())
 
     def _must_not_be_cut(self) -> bool:
         """Whether a response is under way, of which a part could pass for the whole."""

@@ -174,11 +174,18 @@ class _Http2(Connection):
         return True
 
     async def confirm_disconnect(self) -> bool:
-        # A send that waits for the client's window is never woken once the client has
-        # left, and its request would count against `max_requests` for ever.
-        if self._buffer is not None and not self._is_open():
-            await self._buffer.close()
+        await self._drop_buffer_if_closed()
         return True
+
+    async def _drop_buffer_if_closed(self) -> None:
+        if self._buffer is not None and not self._is_open():
+            # A send that waits for the client's window is never woken once the client
+            # has left, and its request would count against `max_requests` for ever.
+            await self._buffer.close()
+            # Hypercorn forgets a stream only when its sending task finds it closed, and
+            # a cancelled handler sends nothing to make that task look. With 1,000 such
+            # streams on one connection, the next request would end the server.
+            await self._protocol._window_updated(self._stream.stream_id)
 
     async def break_off(self, *, reset: bool, flush: bool) -> None:
         if self.is_mid_response() and self._is_open():
@@ -186,15 +193,13 @@ class _Http2(Connection):
                 with trio.move_on_after(PATIENCE):
                     await self._buffer.drain()
             await self._reset(_INTERNAL_ERROR if flush else _CANCEL)
+        await self._drop_buffer_if_closed()
         await self._stream.app_send(None)  # as on HTTP/1
 
     async def _reset(self, code: int) -> None:
-        protocol, stream_id = self._protocol, self._stream.stream_id
         try:
-            protocol.connection.reset_stream(stream_id, code)
-            # The sending task forgets a closed buffer when it next looks at it.
-            await self._buffer.close()
-            await protocol._window_updated(stream_id)
-            await protocol._flush()
+            self._protocol.connection.reset_stream(self._stream.stream_id, code)
+            await self._drop_buffer_if_closed()  # the flush may wait for the client
+            await self._protocol._flush()
         except Exception:  # h2 says that the stream or the connection has just closed
             pass
