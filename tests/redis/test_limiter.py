@@ -224,6 +224,35 @@ async def test_a_call_that_its_own_cancel_overtakes_spends_nothing(client, key):
     assert await tokens_left(client, key, 10) == 10
 
 
+async def test_a_cancelled_call_gets_back_only_what_the_bucket_still_lacks(client, key):
+    """Without that call, the bucket would have been full, and held no more."""
+    limiter = SharedRateLimiter(client, key, 1, burst=10, max_wait=0)
+    await limiter._call("acquire", id="late:0", costs={"cost": 10})
+    state = f"trio_abandon:1:{{limit:{key}}}:state"
+    receipts = f"trio_abandon:1:{{limit:{key}}}:receipts"
+    # As if 8 seconds had passed, in which 8 tokens have come.
+    await client.hincrbyfloat(state, "counted:cost", -8)
+    await client.zincrby(receipts, "late:0", -8)
+    start = trio.current_time()
+    await limiter.acquire(7)
+    await limiter._call("leave", calls={"late:0": {"cost": 10}})
+    await limiter.acquire(2.9)
+    with pytest.raises(RateLimited) as caught:
+        await limiter.acquire(10)
+    assert caught.value.retry_after > 9.8 - (trio.current_time() - start)
+
+
+async def test_a_cancelled_call_gets_nothing_back_that_a_refund_has_replaced(
+    client, key
+):
+    limiter = SharedRateLimiter(client, key, NEVER, burst=10)
+    await limiter._call("acquire", id="late:0", costs={"cost": 10})
+    await limiter.refund(10)
+    await limiter.acquire(10)
+    await limiter._call("leave", calls={"late:0": {"cost": 10}})
+    assert await tokens_left(client, key, 10) == 0
+
+
 async def test_a_cancel_at_any_point_costs_no_token_and_no_connection(
     redis_server, key
 ):

@@ -27,10 +27,13 @@ end
 
 ---- The buckets ----------------------------------------------------------------------
 
-local stored = redis.call('HMGET', STATE, 'paused_until', 'turn_since')
+local stored = redis.call(
+    'HMGET', STATE, 'paused_until', 'turn_since', 'taken_at', 'refunded_at')
 local paused_until = tonumber(stored[1]) or 0
 -- The front ticket's turn began no earlier than this.
 local turn_since = math.min(tonumber(stored[2]) or now, now)
+-- When tokens were last taken out, and last refunded.
+local taken_at, refunded_at = tonumber(stored[3]) or 0, tonumber(stored[4]) or 0
 
 -- A bucket held `tokens` at the time `counted`, and the tickets want `queued` of it.
 local buckets = {}
@@ -67,8 +70,30 @@ end
 local function credit(amounts, sign)
     for name, bucket in pairs(buckets) do
         local tokens = bucket.tokens + sign * (amounts[name] or 0)
+        if tokens < bucket.tokens then
+            taken_at = now
+        end
         bucket.tokens = math.min(tokens, bucket.burst)
     end
+end
+
+-- What may come back of `costs`, which were paid at `paid_at` by a cancelled call.
+--
+-- Without that call a bucket might have been full since, and what flowed in would have
+-- spilled. If others have taken that, the whole cost on top would be more than a burst.
+-- So we keep back all that has flowed in, and after a refund we cannot say how much.
+local function still_missing(costs, paid_at)
+    if taken_at <= paid_at then
+        return costs
+    end
+    local missing = {}
+    if refunded_at < paid_at then
+        for name, bucket in pairs(buckets) do
+            local refill = (taken_at - paid_at) * bucket.rate
+            missing[name] = math.max((costs[name] or 0) - refill, 0)
+        end
+    end
+    return missing
 end
 
 local function add_to(total, amounts)
@@ -306,8 +331,9 @@ function actions.leave()
         if not has_receipt('left:' .. id) then
             give_receipt('left:' .. id)
             dequeue(id)
-            if has_receipt(id) then
-                credit(costs, 1)
+            local paid_at = tonumber(has_receipt(id))
+            if paid_at then
+                credit(still_missing(costs, paid_at), 1)
                 front_may_have_moved = true
             end
         end
@@ -319,6 +345,7 @@ function actions.refund()
     if not has_receipt(call.id) then
         give_receipt(call.id)
         credit(call.costs, 1)
+        refunded_at = now
         front_may_have_moved = true
     end
     return {0}
@@ -334,7 +361,10 @@ end
 
 local function save()
     local is_empty = not front_id()
-    local fields = {'paused_until', exact(paused_until), 'turn_since', exact(turn_since)}
+    local fields = {
+        'paused_until', exact(paused_until), 'turn_since', exact(turn_since),
+        'taken_at', exact(taken_at), 'refunded_at', exact(refunded_at),
+    }
     local needed = {}
     for name, bucket in pairs(buckets) do
         if is_empty then

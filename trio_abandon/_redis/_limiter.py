@@ -185,7 +185,9 @@ class SharedRateLimiter:
         A call that need not wait is one round trip.
 
         A cancelled call spends nothing, and those behind it move up. To tell the
-        server so, it takes one more round trip, and waits at most a second for it.
+        server so, it takes one more round trip, and waits at most a second for it. If
+        the server had just let it through, its tokens come back only as far as the
+        limit surely allows.
 
         Raises:
             ~trio_abandon.RateLimited: The wait would be longer than ``max_wait``.
