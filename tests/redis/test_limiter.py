@@ -14,7 +14,7 @@ import trio
 import trio.testing
 
 from trio_abandon import RateLimited, open_scope
-from trio_abandon._redis import _limiter
+from trio_abandon._redis import _limiter, _server
 from trio_abandon.redis import SharedRateLimiter
 
 from ..helpers import PATIENCE
@@ -185,7 +185,7 @@ async def test_a_retried_script_has_its_effect_once(client, proxy, key):
 async def test_a_call_cancelled_in_flight_spends_nothing(
     client, proxy, key, held, monkeypatch
 ):
-    monkeypatch.setattr(_limiter, "_LEAVE_TIMEOUT", 0.1)
+    monkeypatch.setattr(_limiter, "LINGER", 0.1)
     async with coredis.Redis.from_url(proxy.url) as slow:
         limiter = SharedRateLimiter(slow, key, NEVER, burst=10)
         await limiter.acquire(1)
@@ -201,7 +201,7 @@ async def test_a_call_cancelled_in_flight_spends_nothing(
 async def test_cancelled_waiters_leave_even_if_the_server_is_slow(
     client, proxy, key, monkeypatch
 ):
-    monkeypatch.setattr(_limiter, "_LEAVE_TIMEOUT", 0.05)
+    monkeypatch.setattr(_limiter, "LINGER", 0.05)
     async with coredis.Redis.from_url(proxy.url) as slow:
         limiter = SharedRateLimiter(slow, key, NEVER)
         await limiter.acquire()
@@ -251,6 +251,40 @@ async def test_a_cancelled_call_gets_nothing_back_that_a_refund_has_replaced(
     await limiter.acquire(10)
     await limiter._call("leave", calls={"late:0": {"cost": 10}})
     assert await tokens_left(client, key, 10) == 0
+
+
+@pytest.mark.parametrize(("method", "amount"), [("refund", -3), ("pause", 3 / NEVER)])
+async def test_a_cancelled_task_settles_even_as_its_client_closes(
+    client, proxy, key, method, amount, monkeypatch
+):
+    monkeypatch.setattr(_server, "LINGER", PATIENCE)
+    proxy.delay = 0.02
+    async with coredis.Redis.from_url(proxy.url) as closing:
+        limiter = SharedRateLimiter(closing, key, NEVER, burst=10)
+        with trio.CancelScope() as scope:
+            scope.cancel()
+            await getattr(limiter, method)(amount)
+        assert scope.cancelled_caught
+    assert await tokens_left(client, key, 10) == 7
+
+
+async def test_a_cancelled_refund_outlasts_a_silent_server(
+    client, proxy, key, monkeypatch
+):
+    monkeypatch.setattr(_server, "LINGER", 0.05)
+    async with coredis.Redis.from_url(proxy.url) as slow:
+        limiter = SharedRateLimiter(slow, key, NEVER, burst=10)
+        await limiter.acquire(5)
+        proxy.requests_pass = gate = trio.Event()
+        with trio.move_on_after(0) as scope:
+            await limiter.refund(2)
+        assert scope.cancelled_caught
+        gate.set()
+
+        async def has_arrived():
+            return await tokens_left(client, key, 10) == 7
+
+        await until(has_arrived)
 
 
 async def test_a_cancel_at_any_point_costs_no_token_and_no_connection(
@@ -394,6 +428,11 @@ async def test_bad_arguments(client, redis_server):
         SharedRateLimiter(client, "k" * 512, 1, also={"n" * 513: (1, 1)})
     with pytest.raises(ValueError, match="seconds must be finite"):
         await SharedRateLimiter(client, "key", 1).pause(math.inf)
+
+
+async def test_setting_the_rate_is_an_error(client, key):
+    with pytest.raises(AttributeError, match="rate"):
+        SharedRateLimiter(client, key, 1).rate = 5
 
 
 async def test_with_the_server_down_calls_raise_and_then_go_on(own_server):

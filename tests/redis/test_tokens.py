@@ -296,6 +296,17 @@ async def test_it_listens_while_its_block_is_being_cancelled(client, elsewhere, 
                 assert await reason_of(token) == "stop"
 
 
+async def test_a_cancelled_task_can_still_cancel(tokens, elsewhere):
+    async with elsewhere.open("job") as token:
+        with trio.move_on_after(0) as scope:
+            try:
+                await trio.sleep_forever()
+            finally:
+                await tokens.cancel("job", "the caller has left")
+        assert scope.cancelled_caught
+        assert await reason_of(token) == "the caller has left"
+
+
 async def test_errors_leave_ungrouped_and_it_is_closed_then(client, key):
     with pytest.raises(KeyError):
         async with open_shared_tokens(client, key) as tokens, tokens.open("a"):

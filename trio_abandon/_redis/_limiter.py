@@ -20,6 +20,7 @@ import trio
 from .._resilience._rate_limiter import Costs, Limits, RateLimited
 from .._util._checks import check_finite, require_trio
 from ._server import (
+    LINGER,
     LONGEST_NAME,
     NAMESPACE,
     Client,
@@ -38,9 +39,6 @@ _INBOXES = f"{NAMESPACE}:wake:"
 
 # Seconds for which the server remembers a call, so as to know a retry of it.
 _RECEIPT_LIFE = 30
-
-# The most seconds for which a cancelled call waits to give its tokens back.
-_LEAVE_TIMEOUT = 1
 
 
 class _Alarm:
@@ -143,6 +141,19 @@ class SharedRateLimiter:
         also: More buckets, as ``{name: (rate, burst)}``.
     """
 
+    # So that ``limiter.rate = 5``, which works on a `RateLimiter`, fails here instead
+    # of doing nothing.
+    __slots__ = (
+        "__weakref__",
+        "_client",
+        "_key",
+        "_keys",
+        "_leaving",
+        "_leaving_lock",
+        "_limits",
+        "_settings",
+    )
+
     def __init__(
         self,
         client: coredis.Redis[Any] | coredis.RedisCluster[Any],
@@ -225,28 +236,34 @@ class SharedRateLimiter:
         """Give tokens back: ``cost`` to the first bucket, and ``costs`` by name.
 
         A bucket fills no further than its ``burst``. A negative amount is a debt, which
-        later calls in every process wait out. Once a call has begun, cancelling it only
-        ends the wait for the server's reply.
+        later calls in every process wait out.
+
+        It works in a task that is cancelled too, as in a ``finally``. There it waits at
+        most a second for the server, and then raises `trio.Cancelled`.
         """
         costs["cost"] = cost
         self._limits.check_refunds(costs)
         require_trio("SharedRateLimiter.refund()")
-        await self._call("refund", id=_Inbox.of(self._client).new_id(), costs=costs)
+        call_id = _Inbox.of(self._client).new_id()
+        await self._call("refund", linger=True, id=call_id, costs=costs)
 
     async def pause(self, seconds: float) -> None:
         """Hand out nothing for ``seconds`` in any process, as ``Retry-After`` asks.
 
         It holds those who are waiting already too. A shorter pause never cuts a longer
-        one short. Once a call has begun, cancelling it only ends the wait for the
-        server's reply.
+        one short. Like `refund`, it works in a task that is cancelled too.
         """
         check_finite("seconds", seconds)
         require_trio("SharedRateLimiter.pause()")
-        await self._call("pause", seconds=seconds)
+        await self._call("pause", linger=True, seconds=seconds)
 
-    async def _call(self, action: str, **arguments: object) -> list[Any]:
+    async def _call(
+        self, action: str, *, linger: bool = False, **arguments: object
+    ) -> list[Any]:
         call = json.dumps({"action": action, **arguments})
-        return await _SCRIPT.run(self._client, self._keys, self._settings, call)
+        return await _SCRIPT.run(
+            self._client, self._keys, self._settings, call, linger=linger
+        )
 
     async def _leave(self, call_id: str, costs: Costs) -> None:
         """Give up a call's place, or its tokens if it was let through unbeknown to us.
@@ -265,7 +282,7 @@ class SharedRateLimiter:
 
         # If this fails, the caller must still get its own error. The server drops the
         # ticket when its turn goes unused, as it does a killed process's.
-        with suppress(Exception), trio.move_on_after(_LEAVE_TIMEOUT, shield=True):
+        with suppress(Exception), trio.move_on_after(LINGER, shield=True):
             await run_in_client(self._client, tell_the_server)
 
     async def __aenter__(self) -> None:

@@ -32,6 +32,9 @@ LONGEST_NAME = 512
 # Seconds between two pings on a subscription, and the most that an answer may take.
 HEARTBEAT = 5.0
 
+# The most seconds for which a cancelled task waits to tell the server what it must.
+LINGER = 1
+
 
 def check_client(client: object) -> None:
     if not isinstance(client, (coredis.Redis, coredis.RedisCluster)):
@@ -60,14 +63,20 @@ def escape(name: str, text: str) -> str:
     return quote(text, safe="", errors="surrogatepass")
 
 
-async def run_in_client(client: Client, async_fn: Callable[[], Awaitable[T]]) -> T:
+async def run_in_client(
+    client: Client, async_fn: Callable[[], Awaitable[T]], *, linger: bool = False
+) -> T:
     """Run ``async_fn`` in a task of the client's, which our cancellation leaves alone.
 
     A command that is cancelled while it connects costs coredis 6.9 a slot of its pool
     for good. Cancellation is what our callers do all day, and once the pool is empty,
     every command of the program hangs.
+
+    With ``linger``, it starts even if we are cancelled already, as in a ``finally``.
+    And a cancellation waits a while for it, since we may close the client next.
     """
-    await trio.lowlevel.checkpoint_if_cancelled()
+    if not linger:
+        await trio.lowlevel.checkpoint_if_cancelled()
     done = trio.Event()
     results: list[outcome.Outcome[T]] = []
 
@@ -80,7 +89,13 @@ async def run_in_client(client: Client, async_fn: Callable[[], Awaitable[T]]) ->
             done.set()
 
     client.connection_pool.task_group.start_soon(run)
-    await done.wait()
+    try:
+        await done.wait()
+    except trio.Cancelled:
+        if linger:
+            with trio.move_on_after(LINGER, shield=True):
+                await done.wait()
+        raise
     if not results:
         raise coredis.exceptions.ConnectionError("the client was closed")
     return results.pop().unwrap()
@@ -98,7 +113,11 @@ class Script:
         self._digest = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
 
     async def run(
-        self, client: Client, keys: Sequence[str], *args: str | int
+        self,
+        client: Client,
+        keys: Sequence[str],
+        *args: str | int,
+        linger: bool = False,
     ) -> list[Any]:
         """Return the script's list. The client picks `str` or `bytes` for its strings.
 
@@ -111,7 +130,7 @@ class Script:
             except NoScriptError:
                 return await client.eval(self._source, list(keys), args)
 
-        return cast("list[Any]", await run_in_client(client, call))
+        return cast("list[Any]", await run_in_client(client, call, linger=linger))
 
 
 class Subscription:

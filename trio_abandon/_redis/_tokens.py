@@ -139,7 +139,9 @@ class SharedTokens:
         The first reason stays, and the call that gave it returns true. When this
         returns, the cancel is stored and this process's tokens are cancelled. After an
         error of coredis's, it may or may not have been stored, and is safe to repeat.
-        Once a call has begun, cancelling it only ends the wait for the server's reply.
+
+        It works in a task that is cancelled too, as in a ``finally``. There it waits at
+        most a second for the server, and then raises `trio.Cancelled`.
 
         Args:
             key: At most 512 characters.
@@ -156,6 +158,7 @@ class SharedTokens:
             self._remember_ms,
             self._channel,
             key,
+            linger=True,
         )
         self._cancel_here(key, record)
         return bool(json.loads(record).get("id") == ours["id"])
