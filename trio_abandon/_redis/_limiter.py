@@ -211,7 +211,7 @@ class SharedRateLimiter:
         inbox = _Inbox.of(self._client)
         call_id = inbox.new_id()
         alarm = inbox.alarms[call_id] = _Alarm(self._keys[0])
-        place: dict[str, object] = {}
+        place: dict[str, Any] = {}
         try:
             while True:
                 answer, *details = await self._call(
