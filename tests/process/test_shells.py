@@ -216,6 +216,66 @@ async def test_a_cancel_does_not_make_a_part_of_the_input_look_whole(witness):
     assert witness.heard.split()[-1] == b"999999"
 
 
+@pytest.mark.parametrize("only_groups", [False, True])
+async def test_a_filter_writes_the_last_of_the_output(
+    only_groups, request, monkeypatch
+):
+    if only_groups:
+        request.getfixturevalue("group_only")
+    for module in ["_posix", "_linux"] if sys.platform == "linux" else ["_posix"]:
+        monkeypatch.setattr(f"trio_abandon._process.{module}.MOMENT", PATIENCE)
+    script = "exec > >(sleep 0.05; tee /dev/null); echo done"
+    done = await run_process(["bash", "-c", script], capture_stdout=True, grace=1000)
+    assert done.stdout == b"done\n"
+
+
+#: The command ends only once its filter has begun.
+FILTER = "exec 3> >(kill -USR1 $$; %s); until [ $up ]; do sleep 0.01; done; seq 3 >&3"
+
+
+@linux_only
+async def test_a_slow_filter_is_waited_for_and_a_background_job_is_not(witness):
+    script = f"trap up=1 USR1; {SLEEP} | cat & {FILTER % 'sleep 0.3; sort -r'}"
+    run = witness.run(script, executable="bash", capture_stdout=True, grace=1000)
+    assert ((await run()).stdout, witness.all_gone()) == (b"3\n2\n1\n", True)
+
+
+@linux_only
+async def test_a_filter_that_outlasts_the_grace_is_stopped(witness, caplog):
+    script = f"trap up=1 USR1; {FILTER % SLEEP}"
+    await witness.run(script, executable="bash", grace=0.2)()
+    assert witness.all_gone()
+    assert "outlasted the grace" in caplog.text
+
+
+@linux_only
+@pytest.mark.parametrize("ours", [True, False])
+async def test_a_child_on_the_commands_own_input_is_no_filter(witness, ours):
+    reader, writer = os.pipe()
+    os.close(writer)
+    with open(reader) as file, trio.fail_after(PATIENCE):
+        script = f"exec 3<&0; {SLEEP} <&3 &"
+        await witness.run(script, stdin=b"" if ours else file, grace=1000)()
+    assert witness.all_gone()
+
+
+@linux_only
+async def test_a_cancel_while_a_filter_works_gives_no_result(witness):
+    script = f"trap up=1 USR1; {FILTER % SLEEP}"
+
+    async def call(task_status):
+        await witness.run(script, executable="bash", grace=1000)(
+            task_status=task_status
+        )
+        pytest.fail("it returned a part of the output")
+
+    async with trio.open_nursery() as nursery:
+        process = await nursery.start(call)
+        assert await process.wait() == 0
+        nursery.cancel_scope.cancel()
+    assert witness.all_gone()
+
+
 async def test_a_daemon_escapes_and_does_not_hold_up_the_result(witness):
     source = """if True:
         import os, sys

@@ -12,6 +12,7 @@ import fcntl
 import functools
 import itertools
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -25,23 +26,54 @@ from .._util._errors import logger
 
 assert sys.platform == "linux" or not TYPE_CHECKING
 
-from ._posix import ASK_TO_STOP, ProcessGroup, start_in_session  # noqa: E402
+from ._posix import ASK_TO_STOP, MOMENT, ProcessGroup, start_in_session  # noqa: E402
 
 
 async def open_tree(command: Any, options: dict[str, Any]) -> ProcessGroup:
     """Start ``command``. Once it has started, there is no checkpoint."""
     if _can_search_sessions():
-        return _Session(await start_in_session(command, options))
+        return _Session(await start_in_session(command, options), options["stdin"])
     return ProcessGroup(await start_in_session(command, options))
 
 
 class _Session(ProcessGroup):
     """Every process of the command's session, whichever group it is in."""
 
-    def __init__(self, process: trio.Process) -> None:
+    def __init__(self, process: trio.Process, stdin: Any) -> None:
         super().__init__(process)
+        stdin = process.stdin or stdin or 0
+        fd = stdin if isinstance(stdin, int) else stdin.fileno()
+        self._input = _pipe_at("self", fd)
         self._leader = _UncollectedChild(process)
         self._lifeline = _open_lifeline(process.pid)
+
+    async def let_finish(self, grace: float) -> bool:
+        # Here we can also tell a filter that needs longer, such as a `sort`.
+        deadline = trio.current_time() + grace
+        while True:
+            with trio.move_on_at(min(trio.current_time() + MOMENT, deadline)):
+                await self._wait_for_all({self.process.pid}, await self._members())
+                return True
+            if not any(map(self._is_finishing, sorted(await self._members()))):
+                return False
+            if trio.current_time() >= deadline:
+                self._warn("wait for a filter", "it outlasted the grace")
+                return False
+
+    def _is_finishing(self, pid: int) -> bool:
+        """Whether it reads a pipe of the command's making that has no writer left."""
+        if _pipe_at(pid, 0) in (None, self._input):
+            return False
+        try:
+            pipe = os.open(f"/proc/{pid}/fd/0", os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            return False
+        try:
+            poll = select.poll()
+            poll.register(pipe, select.POLLHUP)
+            return bool(poll.poll(0))
+        finally:
+            os.close(pipe)
 
     async def stop(self) -> None:
         # One signal to the group reaches even a child that is being forked just
@@ -54,6 +86,9 @@ class _Session(ProcessGroup):
             with suppress(ProcessLookupError):
                 if os.getpgid(pid) != self.process.pid:
                     self._signal(pid, *ASK_TO_STOP)
+        await self._wait_for_all(ended, members)
+
+    async def _wait_for_all(self, ended: set[int], members: set[int]) -> None:
         # A process may fork after our search and then exit. So we are done only
         # when a search finds none but those that had ended before it began.
         while members - ended:
@@ -135,7 +170,7 @@ class _Session(ProcessGroup):
         with suppress(OSError), self._opened(pid) as pidfd:
             await trio.lowlevel.wait_readable(pidfd)
 
-    def _warn(self, what: str, error: OSError) -> None:
+    def _warn(self, what: str, error: OSError | str) -> None:
         logger.warning(
             "run_process could not %s of %r: %s", what, self.process.args, error
         )
@@ -194,6 +229,14 @@ class _UncollectedChild:
             with suppress(ChildProcessError):
                 os.waitpid(self._popen.pid, os.WNOHANG)
         self._is_held = False
+
+
+def _pipe_at(pid: int | str, fd: int) -> str | None:
+    """Name the pipe that a process has open as ``fd``, if it is one."""
+    with suppress(OSError):
+        if (name := os.readlink(f"/proc/{pid}/fd/{fd}")).startswith("pipe:"):
+            return name
+    return None
 
 
 def _open_lifeline(group: int) -> ExitStack:

@@ -26,6 +26,8 @@ assert sys.platform != "win32" or not TYPE_CHECKING
 
 #: A stopped process acts on SIGTERM only once it runs again.
 ASK_TO_STOP = (signal.SIGTERM, signal.SIGCONT)
+#: How long the processes that a command leaves get to end by themselves, in seconds.
+MOMENT = 0.1
 
 
 async def start_in_session(command: Any, options: dict[str, Any]) -> trio.Process:
@@ -69,6 +71,16 @@ class ProcessGroup:
     def __init__(self, process: trio.Process) -> None:
         self.process = process
         self._number_is_lost = False
+
+    async def let_finish(self, grace: float) -> bool:
+        """After a normal end, let filters finish. Return whether all have gone.
+
+        A shell does not wait for the ``tee`` in ``exec > >(tee log)``, which has the
+        last of the output still to write, and may not even have begun.
+        """
+        with trio.move_on_after(min(MOMENT, grace)) as moment:
+            await self._wait_for_group()
+        return not moment.cancelled_caught
 
     async def stop(self) -> None:
         """Ask every process to stop, and wait until all have."""

@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 
 import trio
 from trio.abc import ReceiveStream, SendStream
-from trio.lowlevel import enable_ki_protection
+from trio.lowlevel import current_clock, enable_ki_protection
 
 from .._util._checks import check_callable, check_number, require_trio
+from .._util._clock import runs_in_real_time
 from .._util._errors import raise_as_is
 
 if sys.platform == "win32":
@@ -54,7 +55,8 @@ async def run_process(
     However the call ends, the processes that are left get SIGTERM, and those that are
     still there ``grace`` seconds later get SIGKILL. That includes a normal end: once
     the command itself has exited, its background children are stopped and do not hold
-    up the result. On Windows, which has no SIGTERM, they are killed at once.
+    up the result. A filter, as in ``exec > >(tee log)``, first gets time to finish.
+    On Windows, which has no SIGTERM, they are all killed at once.
 
     If cancelled, this raises `trio.Cancelled` after the last process has gone. Ctrl-C
     during the grace cuts it short.
@@ -126,13 +128,18 @@ async def _supervise(
     """Serve the pipes until the command exits or we are cancelled, and end the tree."""
     try:
         async with trio.open_nursery(strict_exception_groups=True) as nursery:
+            is_gone = False
             try:
                 pipes.start(nursery)
                 task_status.started(tree.process)
-                await tree.process.wait()
+                was_killed = await tree.process.wait() < 0
+                # On a virtual clock, even a short wait might never end.
+                if not was_killed and runs_in_real_time(current_clock()):
+                    is_gone = await tree.let_finish(grace)
             finally:
                 try:
-                    await _end(tree, grace, deliver_cancel)
+                    if not is_gone:
+                        await _end(tree, grace, deliver_cancel)
                 finally:
                     pipes.stop()
     except BaseExceptionGroup as group:

@@ -57,6 +57,10 @@ class Job:
         self.process = process
         self._handle = handle
 
+    async def let_finish(self, grace: float) -> bool:
+        """The shells here wait for every program of a pipeline."""
+        return False
+
     async def stop(self) -> None:
         """Kill, as Trio does, since Windows has no general request to stop.
 
