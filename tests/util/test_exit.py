@@ -1,6 +1,7 @@
 """Processes that end without `atexit` still drain their writes and run their hooks."""
 
 import multiprocessing
+import sys
 import textwrap
 
 import pytest
@@ -166,6 +167,18 @@ def test_a_write_that_nothing_cancelled_has_no_limit_in_any_child(output):
         child.start()
         child.join()
     """) == ["write", "write"]
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="may start no thread at exit")
+@pytest.mark.parametrize("used_before", [False, True])
+def test_a_run_in_an_atexit_function(used_before, output):
+    words = output(f"""
+        import atexit
+        atexit.register(owe, *{KINDS})
+        if {used_before}:
+            to_thread.submit(int).result()
+    """)
+    assert sorted(words) == KINDS
 
 
 @posix_only

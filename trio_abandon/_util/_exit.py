@@ -51,16 +51,18 @@ def wait_at_exit(wait: Callable[[float], object]) -> None:
 
 
 def wait_after_run() -> None:
-    """Call this when work becomes owed, for the children that need another wait.
+    """Call this when work becomes owed, for the processes that need another wait.
 
-    In the child of a bare fork, that is at the end of this Trio run. In one of
-    `multiprocessing` whose target has returned, it is after its last thread.
+    In the child of a bare fork, that is at the end of this Trio run. So it is in an
+    `atexit` function, since ours may have run already, or be too late to register. In
+    a child of `multiprocessing` whose target has returned, it is after its last thread.
     """
     if _past_last_wait:
         with contextlib.suppress(IndexError, RuntimeError):  # or no thread is to be had
             _past_last_wait.pop()
             threading.Thread(target=_wait_after_other_threads, daemon=False).start()
-    if _is_forked and trio.lowlevel.in_trio_run() and not _in_multiprocessing_child():
+    is_last_chance = _in_atexit() or (_is_forked and not _in_multiprocessing_child())
+    if is_last_chance and trio.lowlevel.in_trio_run():
         trio.lowlevel.add_instrument(_end_of_run)
 
 
@@ -121,6 +123,12 @@ def _note_fork() -> None:
     global _is_ending, _is_forked, _waited
     _is_ending, _is_forked, _waited = False, True, 0.0
     _past_last_wait.clear()
+
+
+def _in_atexit() -> bool:
+    """The main thread counts as ended from before the first `atexit` function."""
+    main = threading.main_thread()
+    return main.ident == threading.get_ident() and not main.is_alive()
 
 
 def _in_multiprocessing_child() -> bool:
