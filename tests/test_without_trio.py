@@ -94,12 +94,41 @@ def test_the_recipe_passes_on_errors_and_a_tokens_cancel(run_sync):
     async def main():
         with pytest.raises(ValueError, match="invalid literal"):
             await run_sync(int, "x")
-        with pytest.raises(asyncio.CancelledError):
+        with pytest.raises(trio_abandon.TokenCancelled):
             await run_sync(stop_and_sleep, token=token)
         async with asyncio.timeout(PATIENCE):
             assert await run_sync(to_thread.time_remaining) == math.inf
 
     asyncio.run(main())
+
+
+def test_a_cancel_of_the_task_outranks_that_of_the_token(run_sync):
+    token = trio_abandon.CancelToken()
+
+    async def main():
+        task = asyncio.create_task(run_sync(to_thread.sleep, PATIENCE, token=token))
+        await asyncio.sleep(0)
+        token.cancel()
+        task.cancel()
+        await asyncio.wait([task])
+        return task.cancelled()
+
+    assert asyncio.run(main())
+
+
+def test_an_error_that_comes_just_before_the_cancel_is_logged(run_sync, caplog):
+    caplog.set_level("INFO", "trio_abandon")
+    limiter = to_thread.AbandonLimiter(max_running=1)
+
+    async def main():
+        task = asyncio.create_task(run_sync(int, "x", limiter=limiter))
+        await asyncio.sleep(0)
+        to_thread.submit(int, limiter=limiter).result(PATIENCE)
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(main())
+    assert "invalid literal" in caplog.text
 
 
 def test_what_is_said_to_work_with_no_run_does():
