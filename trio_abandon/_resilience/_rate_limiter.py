@@ -104,7 +104,8 @@ class Limits:
             if name not in self.buckets:
                 raise self._no_bucket(name)
             cost, burst = costs[name], self.buckets[name][1]
-            check_number(name, cost)
+            if type(cost) is not int or not 0 <= cost <= burst:  # else plainly fine
+                check_number(name, cost)
             if cost > burst:
                 raise ValueError(
                     f"{name} must not exceed burst ({burst!r}), not {cost!r}"
@@ -132,7 +133,7 @@ class _Bucket:
         self.burst = burst
         #: What it held at the limiter's last count. Below 0, it is in debt.
         self.tokens = burst
-        #: What all the waiters will take from it.
+        #: What all the waiters will take from it. It is kept only with a ``max_wait``.
         self.queued: float = 0
 
     def level_after(self, seconds: float) -> float:
@@ -194,6 +195,7 @@ class RateLimiter:
         self._buckets = {
             name: _Bucket(*pair) for name, pair in self._limits.buckets.items()
         }
+        self._bounded = max_wait != math.inf
         self._counted = Moment()  # when the buckets and the pause were last updated
         self._paused: float = 0  # the seconds of pause that were left then
         self._acquired = self._refused = 0
@@ -290,17 +292,17 @@ class RateLimiter:
         self._limits.check_costs(costs)
         require_trio("RateLimiter.acquire()")
         give_up = math.inf
-        if self._limits.max_wait != math.inf:
+        if self._bounded:
             await checkpoint_if_cancelled()
             give_up = trio.current_time() + self._limits.longest_wait
         waiter = _Waiter(costs)
         with self._locked():
-            excess = 0 if give_up == math.inf else self._excess_wait(costs)
+            excess = self._excess_wait(costs) if self._bounded else 0
             if not excess:
                 turn = waiter.wake = Latch() if self._queue else None
                 self._queue[waiter] = None
-                for name in costs:
-                    self._buckets[name].queued += costs[name]
+                if self._bounded:
+                    self._count_queued(costs, 1)
         if excess:
             # Or a caller that retries in a loop would freeze the queue ahead of it.
             await cancel_shielded_checkpoint()
@@ -326,7 +328,8 @@ class RateLimiter:
         elapsed = now.since(self._counted)
         self._counted = now
         for bucket in self._buckets.values():
-            bucket.tokens = bucket.level_after(elapsed)
+            level = bucket.tokens + elapsed * bucket.rate
+            bucket.tokens = level if level < bucket.burst else bucket.burst
         if self._paused:
             self._paused = max(self._paused - elapsed, 0)
 
@@ -408,17 +411,18 @@ class RateLimiter:
 
     def _leave_queue(self, waiter: _Waiter) -> None:
         with self._lock:
-            if len(self._queue) == 1:
-                del self._queue[waiter]
-                for bucket in self._buckets.values():
-                    bucket.queued = 0  # which sheds what rounding has left in the sum
-                return
-            was_front = next(iter(self._queue)) is waiter
+            has_next = len(self._queue) > 1 and next(iter(self._queue)) is waiter
             del self._queue[waiter]
-            for name, cost in waiter.costs.items():
-                self._buckets[name].queued -= cost
-            if was_front:
+            if self._bounded:
+                self._count_queued(waiter.costs, -1)
+            if has_next:
                 self._wake_front(direct=True)
+
+    def _count_queued(self, costs: Costs, sign: int) -> None:
+        for name, bucket in self._buckets.items():
+            bucket.queued += sign * costs.get(name, 0)
+            if not self._queue:
+                bucket.queued = 0  # which sheds what rounding has left in the sum
 
     def _wake_front(self, *, direct: bool = False) -> None:
         wake = next(iter(self._queue)).wake if self._queue else None
