@@ -187,8 +187,9 @@ async def test_our_504_is_no_disconnect_until_the_app_responds(autojump_clock):
     ("event", "begins_at"),
     [("client-disconnected", 0), ("client-disconnected", 2), ("deadline", 2)],
 )
+@pytest.mark.parametrize("is_nested", [False, True])
 async def test_background_task_of_a_stream_that_was_left_has_no_timeout_or_place(
-    autojump_clock, event, begins_at
+    autojump_clock, event, begins_at, is_nested
 ):
     async def endless():
         while True:
@@ -206,14 +207,29 @@ async def test_background_task_of_a_stream_that_was_left_has_no_timeout_or_place
         await response(scope, receive, send)
 
     running = []
-    middleware = CancelMiddleware(app, timeout=30, **HEADER)
-    exchange = Impatient(event, method="POST")
+    inner = CancelMiddleware(app, timeout=20) if is_nested else app
+    middleware = CancelMiddleware(inner, timeout=30, **HEADER)
+    exchange = Impatient(event, method="POST", asgi={})
     async with aclosing(endless()) as words, trio.open_nursery() as nursery:
         nursery.start_soon(middleware, exchange.scope, exchange.receive, exchange.send)
         if event == "client-disconnected":
             await trio.sleep(1)
             exchange.put(DISCONNECT)
     assert running == [0]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_timeout_still_counts_for_a_stream_that_ignores_the_hang_up(
+    autojump_clock, is_nested
+):
+    async def app(scope, receive, send):
+        await send(start())
+        await trio.sleep(100)
+
+    exchange = Impatient("client-disconnected")
+    inner = CancelMiddleware(app) if is_nested else app
+    await exchange.run(partial(inner, exchange.scope), timeout=5)
+    assert (exchange.reason, exchange.cancelled_at) == ("deadline", 5)
 
 
 async def test_timeout_still_counts_for_a_write_that_knows_of_the_hang_up(

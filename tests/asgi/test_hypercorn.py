@@ -95,7 +95,8 @@ async def test_http2_reset_cancels_that_request_alone():
         assert events[h2.events.DataReceived].data == b"ok"
 
 
-async def test_http2_requests_that_are_reset_at_once_leave_nothing_behind():
+@pytest.mark.parametrize("is_running", [False, True])
+async def test_http2_requests_that_are_reset_leave_nothing_behind(is_running):
     async def app(scope, receive, send):
         if scope["type"] == "http":
             connections.append(send.__self__.send.__self__)
@@ -105,7 +106,12 @@ async def test_http2_requests_that_are_reset_at_once_leave_nothing_behind():
     async with serving(app) as port, await connect(port) as stream:
         peer = Http2(stream)
         for _ in range(10):
-            peer.h2.reset_stream(peer.request("/wait"))
+            number = peer.request("/wait")
+            if is_running:
+                peer.h2.ping(bytes(8))
+                await peer.until(h2.events.PingAckReceived)
+                await wait_all_tasks_blocked()
+            peer.h2.reset_stream(number)
             peer.h2.ping(bytes(8))
             await peer.until(h2.events.PingAckReceived)
             await wait_all_tasks_blocked()

@@ -75,8 +75,6 @@ class Receiver:
         self._disconnect_is_news = True
         #: The server has nothing more for us.
         self.ended = False
-        #: The app has received the disconnect.
-        self.has_told_app = False
 
     async def read_ahead(self, on_hang_up: Callable[[], None]) -> None:
         """Read until the client disconnects, and pause while the buffer is full."""
@@ -137,7 +135,6 @@ class Receiver:
             await cancel_shielded_checkpoint()
         else:
             await checkpoint()
-        self.has_told_app = True
         return self._disconnect
 
     def handler_cancelled(self) -> None:

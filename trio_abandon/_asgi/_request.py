@@ -151,9 +151,11 @@ class Request:
 
         # Follow a middleware further out, but not a request that merely made this one.
         self._outer: Request | None = None
+        self._has_inner = False
         outer = _current.get(None)
         if outer is not None and identity(outer._scope) is identity(scope):
             self._outer = outer
+            outer._has_inner = True
             self.token = CancelToken(outer.token)
         else:
             self.token = CancelToken()
@@ -173,6 +175,7 @@ class Request:
         self._has_place = False
         self._is_counted = False
         self._hung_up = False
+        self._app_has_disconnect = False
         self._drops_response = False
         #: Why the handler is cancelled, once it is.
         self._reason: str | None = None
@@ -301,10 +304,17 @@ class Request:
     async def _receive(self) -> Message:
         """The app's ``receive``."""
         message = await self._receiver.receive()
-        if self._is_left():
-            self._catch_up()
-            self._follow_response()
+        # A middleware further in only reads ahead. It says when its app gets this.
+        if message["type"].endswith(".disconnect") and not self._has_inner:
+            self._on_app_has_disconnect()
         return message
+
+    def _on_app_has_disconnect(self) -> None:
+        self._catch_up()
+        self._app_has_disconnect = True
+        self._follow_response()
+        if self._outer is not None:
+            self._outer._on_app_has_disconnect()
 
     @enable_ki_protection
     async def _send(self, message: Message) -> None:
@@ -349,7 +359,7 @@ class Request:
 
         A framework then never sends the end, and goes straight on to its cleanup.
         """
-        return self._sender.begun and self._receiver.has_told_app
+        return self._sender.begun and self._app_has_disconnect
 
     def _follow_response(self) -> None:
         if self._sender.ended or self._is_left():
