@@ -7,7 +7,7 @@ four clients. Run it with ``python docs/examples/gateway.py``.
 
 import signal
 import time
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from functools import partial
 
 import httpx
@@ -69,7 +69,12 @@ def make_backends():
             yield f"from replica {replica}"
 
     async def model(request):
-        return StreamingResponse(words(**request.path_params))
+        async def respond(scope, receive, send):
+            # Starlette does not close a generator whose client leaves during a send.
+            async with aclosing(words(**request.path_params)) as texts:
+                await StreamingResponse(texts)(scope, receive, send)
+
+        return respond
 
     async def database(request):
         with watch("database"):

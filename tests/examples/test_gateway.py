@@ -1,7 +1,10 @@
 import re
+import runpy
 
 import pytest
+import trio
 
+from ..asgi.exchange import DISCONNECT, Exchange, upload
 from ..helpers import ROOT, run_python
 
 EXAMPLE = ROOT / "docs" / "examples" / "gateway.py"
@@ -28,3 +31,18 @@ def test_each_scene_cancels_every_part_and_says_why():
         parts.pop("replica B", None)  # a loaded machine may hedge here too
         assert parts == {"gateway": reason, "worker thread": reason, **BACKENDS}
     assert last == "Left running: 0 handlers, 0 worker threads, 0 tasks"
+
+
+async def test_replica_stops_when_its_client_leaves_during_a_send():
+    class Leaves(Exchange):
+        async def send(self, message):
+            if message.get("body"):
+                self.put(DISCONNECT)
+                await trio.sleep_forever()
+
+    example = runpy.run_path(str(EXAMPLE))
+    exchange = Leaves(upload(), path="/model/B/easy", http_version="1.1")
+    await example["make_backends"]()(exchange.scope, exchange.receive, exchange.send)
+    assert example["running"] == []
+    [(_, event)] = example["events"]
+    assert event == "replica B stopped: client-disconnected"
