@@ -50,9 +50,10 @@ class HedgedTransport(
             milliseconds are left until the caller's Trio deadline.
         replicas: Its targets are origins, such as ``"https://east.example"``. A
             request for any of them goes to a healthy, idle one, and its hedge to
-            another. An attempt then includes reading a body whose ``Content-Length``
-            is at most 1 MiB. A request for another origin is sent once, as it is. Give
-            ``hedger`` and ``max_attempts`` to the `~trio_abandon.Replicas` then.
+            another. It also moves to another after a 429 or any 5xx. An attempt then
+            includes reading a body whose ``Content-Length`` is at most 1 MiB. A
+            request for another origin is sent once, as it is. Give ``hedger`` and
+            ``max_attempts`` to the `~trio_abandon.Replicas` then.
     """
 
     _httpx = _httpx

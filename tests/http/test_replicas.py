@@ -160,6 +160,33 @@ async def test_retry_after_pauses_its_origin_and_no_other(
     assert client.seen[-1] == A
 
 
+@pytest.mark.parametrize("in_order", [False, True])
+@pytest.mark.parametrize("status", [429, 500, 503, 529])
+async def test_a_replica_that_refuses_requests_costs_no_get(
+    fleet, autojump_clock, status, in_order
+):
+    async def handler(request, origin):
+        await trio.sleep(0.1)
+        return status if origin == A else 200
+
+    client = fleet(handler, in_order=in_order)
+    for _ in range(40):
+        assert (await client.get("/")).status_code == 200
+    assert 5 <= client.seen.count(A) <= 10  # three strikes, and then the trials
+
+
+@pytest.mark.parametrize("status", [429, 500])
+async def test_if_all_refuse_the_load_does_not_double(fleet, autojump_clock, status):
+    async def handler(request, origin):
+        await trio.sleep(0.01)
+        return status
+
+    client = fleet(handler)
+    for _ in range(200):
+        assert (await client.get("/")).status_code == status
+    assert len(client.seen) < 250
+
+
 async def test_with_all_paused_the_caller_gets_the_refusal(httpx, fleet):
     async def handler(request, origin):
         return httpx.Response(429, headers={"Retry-After": "20"})
@@ -284,6 +311,8 @@ async def test_hedges_that_crowd_calls_out_stop_for_a_minute_but_failovers_go_on
                 nursery.start_soon(client.get, "/slow")
             await trio.sleep(1.5)
             await client.get("/full")
+    await client.get("/slow")  # this one tries the replica that the 429s put out
+    assert all(rows(client, "healthy"))
     assert [await attempts_at(path) for path in ("/slow", "/down once")] == [1, 2]
     await trio.sleep(60)
     assert await attempts_at("/slow") == 2
@@ -299,7 +328,7 @@ async def test_hedges_that_crowd_calls_out_stop_for_a_minute_but_failovers_go_on
         ("GET", 200, {"Content-Length": str(READ_AHEAD_LIMIT + 1)}, False),
         ("GET", 200, {"Content-Length": "4", "Transfer-Encoding": "chunked"}, False),
         ("GET", 101, {"Content-Length": "0"}, False),
-        ("GET", 500, {"Content-Length": "4"}, False),
+        ("GET", 409, {"Content-Length": "4"}, False),
         ("POST", 200, {"Content-Length": "4"}, False),
     ],
 )

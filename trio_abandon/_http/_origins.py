@@ -157,15 +157,15 @@ class ReplicaExchange(Exchange):
             response.headers["location"] = str(asked.put_in(location))
 
     def _failure_of(self, response: Any, is_extra: bool) -> type[Exception] | None:
-        if pause_asked_for(response) and not forbids_retry(response.headers):
-            # It has asked to be left alone, and will be. The others have not.
-            failure: type[Exception] | None = Unavailable
-        else:
-            # Before an extra attempt that is not repeatable, nothing was sent.
-            failure = super()._failure_of(response, is_extra and self._repeatable)
-        if failure is Unavailable and not self._repeatable:
-            return NoMoreAttempts
-        return failure
+        # Before an extra attempt that is not repeatable, nothing was sent.
+        failure = super()._failure_of(response, is_extra and self._repeatable)
+        if failure not in (Unavailable, NoMoreAttempts):
+            return failure
+        # A 429 or a 5xx is this replica's trouble. The next attempt goes to another
+        # one, so it adds nothing to that trouble.
+        if self._repeatable and not forbids_retry(response.headers):
+            return Unavailable
+        return NoMoreAttempts
 
     def _may_repeat(self, request: TracedRequest, error: Exception) -> bool:
         if self._repeatable:
