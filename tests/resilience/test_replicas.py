@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import trio
@@ -205,6 +206,21 @@ async def test_if_all_sit_out_all_are_used_within_the_budget(autojump_clock, cal
     assert column(replicas, "healthy") == [False, True, False]
 
 
+@pytest.mark.parametrize("in_order", [False, True])
+async def test_bad_requests_do_not_send_good_ones_to_a_dead_target(
+    autojump_clock, call, in_order
+):
+    good, bad = Fleet(a=OSError, b=0.01), Fleet(a=OSError, b=KeyError)
+    replicas = Replicas(good.targets, hedger=no_budget(), in_order=in_order)
+    for _ in range(100):
+        await call(replicas, good)
+    for _ in range(3):
+        with pytest.raises(ScopeFailed):
+            await call(replicas, bad)
+    assert column(replicas, "healthy") == [False, False]
+    assert await call(replicas, good) == "b"
+
+
 async def test_a_silent_target_sits_out_though_nothing_can_hedge(autojump_clock, call):
     fleet = Fleet(a=SILENT, b=0.1)
     replicas = Replicas(fleet.targets, hedger=no_budget(), in_order=True)
@@ -220,6 +236,39 @@ async def test_with_no_delay_learned_the_hedge_gets_half_of_the_time(
     fleet = Fleet(a=SILENT, b=1)
     assert await call(Replicas(fleet.targets), fleet, timeout=10) == "b"
     assert fleet.times("b") == [5]
+
+
+async def test_a_first_batch_with_no_deadline_escapes_a_silent_target(
+    autojump_clock, call, nursery
+):
+    fleet = Fleet(a=SILENT, b=0.1, c=0.1)
+    replicas = Replicas(fleet.targets)
+    answers = []
+
+    async def ask():
+        answers.append(await call(replicas, fleet))
+
+    for _ in range(90):
+        nursery.start_soon(ask)
+    await trio.sleep(2)
+    assert (len(answers), len(fleet.asked)) == (90, 120)
+
+
+async def test_a_call_with_no_delay_is_not_hedged_until_it_is_far_past_one(
+    autojump_clock, call
+):
+    fleet, hedger = Fleet(a=15, b=5), Hedger()
+    replicas = Replicas(fleet.targets, hedger=hedger)
+    await gather(*[partial(call, replicas, fleet)] * 60)
+    assert (len(fleet.asked), trio.current_time()) == (60, 15)
+
+
+async def test_the_errors_of_a_stream_name_replicas():
+    block = Replicas(["a"]).stream(Fleet(a=0).stream)
+    async with block:
+        pass
+    with pytest.raises(RuntimeError, match=r"Replicas\.stream\(\)"):
+        await block.__aenter__()
 
 
 async def test_the_delay_is_not_learned_from_a_fallback(autojump_clock, call):

@@ -140,7 +140,7 @@ async def test_something_that_is_no_stream_is_a_plain_type_error(
     open_fn, autojump_clock
 ):
     backup = Source("b")
-    with pytest.raises(TypeError, match="open_fns must give an async iterable"):
+    with pytest.raises(TypeError, match="must give an async iterable"):
         await read_all(Hedger(), open_fn, backup.manager)
     assert backup.opened_at is None
 

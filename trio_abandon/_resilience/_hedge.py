@@ -105,6 +105,10 @@ class Pacer(AnySuccessful):
         """Take the right to start one extra attempt now, if there is one."""
         return True
 
+    def first_wait(self) -> float:
+        """The seconds from the start of an attempt until `claim_extra` is asked."""
+        return self.delay
+
     def paused_for(self) -> float:
         """The seconds for which `claim_extra` is sure to refuse."""
         return 0
@@ -203,7 +207,7 @@ class Pacer(AnySuccessful):
     async def _wait_turn(self, scope: Scope[Any]) -> bool:
         """Wait for the delay or a failure. False if nothing more is to start."""
         since = trio.current_time()
-        deadline = since + self.delay
+        deadline = since + self.first_wait()
         failures_refused = 0
         while True:
             # A failure may have come while this task was not parked, and woken nobody.

@@ -189,7 +189,9 @@ class Hedger:
                 `TokenCancelled`.
         """
         new_call = partial(HedgedCall, self)
-        return StreamBlock(new_call, open_fns, ready, tolerate, timeout, token)
+        return StreamBlock(
+            "Hedger.stream", new_call, open_fns, ready, tolerate, timeout, token
+        )
 
 
 class HedgedCall(Pacer):

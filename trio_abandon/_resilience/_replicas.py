@@ -36,6 +36,10 @@ TargetT_co = TypeVar("TargetT_co", covariant=True)
 # A target sits out after this many strikes, with no answer between them.
 _STRIKES = 3
 
+# A few bad requests can make every healthy target sit out. The good requests that
+# follow should go to one of those, so a target with this many strikes comes after them.
+_SURELY_DOWN = 2 * _STRIKES
+
 # The first time is short, because the others carry its load meanwhile, and a busy
 # fleet cannot do that for long. It doubles with each trial.
 _LEAST_SECONDS_OUT = 0.1
@@ -45,6 +49,9 @@ _MOST_SECONDS_OUT = 30.0
 # call is late because of queues, it would join another and make them all longer. But
 # they may all be busy with no queue, and then a stalled call still needs its hedge.
 _DELAYS_IF_AS_BUSY = 4
+
+# A call that has no delay yet looks for one after this many seconds, and then again.
+_FIRST_LOOK = 1.0
 
 # A caller who slept for exactly a pause must find it over, however the floats round.
 _ROUNDING = 1e-8
@@ -225,7 +232,9 @@ class Replicas(Generic[TargetT]):
         check_callable("open_fn", open_fn)
         new_call = partial(_ReplicaCall, self._hedger, self._roster)
         open_fns = self._one_for_each_attempt(open_fn)
-        return StreamBlock(new_call, open_fns, ready, tolerate, timeout, token)
+        return StreamBlock(
+            "Replicas.stream", new_call, open_fns, ready, tolerate, timeout, token
+        )
 
     def _one_for_each_attempt(self, fn: T) -> tuple[T, ...]:
         return (fn,) * min(self._max_attempts, len(self.targets))
@@ -279,6 +288,23 @@ class _ReplicaCall(HedgedCall):
         self._undecided[len(self._leases)] = lease
         self._leases.append(lease)
 
+    def first_wait(self) -> float:
+        if self.delay == math.inf and self._may_hedge and self.state.learns_delay:
+            return _FIRST_LOOK
+        return self.delay
+
+    def _has_delay(self) -> bool:
+        """Take up a delay that was learned since the call began, once it is overdue.
+
+        Without this, the first calls to a silent target would wait for ever. But the
+        first samples of a batch are its quickest, so the call must be well past it.
+        """
+        if self.delay == math.inf:
+            learned = self.state.delay()
+            if self.age() >= _DELAYS_IF_AS_BUSY * learned:
+                self.delay = self._delay_if_as_busy = learned
+        return self.delay < math.inf
+
     def paused_for(self) -> float:
         return 0  # a free attempt may become possible in the middle of a pause
 
@@ -292,6 +318,8 @@ class _ReplicaCall(HedgedCall):
         return True
 
     def claim_extra(self, *, free: bool = False) -> bool:
+        if self._undecided and not self._has_delay():
+            return False
         roster = self._roster
         with lock:
             roster.read_clock()
@@ -464,6 +492,8 @@ class _Roster:
         elif self.sits_out(replica):
             # These take turns even with ``in_order``, so that when all sit out, the
             # first to recover is found at once.
+            if replica.strikes >= _SURELY_DOWN:
+                entry = _Entry(math.inf, replica.turn, replica)
             comeback = _Entry(replica.back_at, replica.turn, replica)
             replica.places = [(self._out, entry), (self._returns, comeback)]
         else:

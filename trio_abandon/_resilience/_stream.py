@@ -70,14 +70,12 @@ MAX_HELD_ITEMS = 1000
 #: The seconds that a stream may take to close.
 CLOSE_TIMEOUT = 5.0
 
-_EXITED = "the block of Hedger.stream() exited"
-
 
 class StreamBlock(Generic[T]):
     """The context manager that ``stream()`` returns.
 
-    ``new_call(accept, tolerate)`` makes the pacer of the race, and is all that differs
-    between a `Hedger` and `Replicas`.
+    ``new_call(accept, tolerate)`` makes the pacer of the race, and ``name`` is the
+    method that errors speak of. Only these differ between a `Hedger` and `Replicas`.
 
     A *misuse* is an error of the caller's own: ``ready`` raised, or an open function
     is no such thing. Another attempt would meet it too, so it ends the whole block.
@@ -85,6 +83,7 @@ class StreamBlock(Generic[T]):
 
     def __init__(
         self,
+        name: str,
         new_call: Callable[[None, Tolerate], Pacer],
         open_fns: tuple[Callable[..., Source[T]], ...],
         ready: Callable[[T], object] | None,
@@ -98,7 +97,8 @@ class StreamBlock(Generic[T]):
         check_tolerate(tolerate)
         if timeout is not None:
             check_number("timeout", timeout)
-        self._manager = open_scope(token=token, name="Hedger.stream")
+        self._manager = open_scope(token=token, name=name)
+        self._name = name
         self._new_call = new_call
         self._timeout = timeout
         self._open_fns = open_fns
@@ -112,9 +112,9 @@ class StreamBlock(Generic[T]):
 
     @enable_ki_protection
     async def __aenter__(self) -> AsyncIterator[T]:
-        require_trio("Hedger.stream()")
+        require_trio(f"{self._name}()")
         if self._entered:
-            raise RuntimeError("a Hedger.stream() serves one block: call it again")
+            raise RuntimeError(f"a {self._name}() serves one block: call it again")
         self._entered = True
         self._call = self._new_call(None, self._tolerate)
         self._scope = await self._manager.__aenter__()
@@ -153,7 +153,7 @@ class StreamBlock(Generic[T]):
     @enable_ki_protection
     def _fail(self, misuse: Exception) -> None:
         self._misuses.append(misuse)
-        self._scope.cancel(f"{type(misuse).__name__} in Hedger.stream()")
+        self._scope.cancel(f"{type(misuse).__name__} in {self._name}()")
 
     @enable_ki_protection
     async def __aexit__(
@@ -162,7 +162,7 @@ class StreamBlock(Generic[T]):
         exc: BaseException | None,
         tb: TracebackType | None,
     ) -> None:
-        reason = _EXITED
+        reason = f"the block of {self._name}() exited"
         if isinstance(exc, trio.Cancelled):
             reason = str(cancel_reason(exc))
         for attempt in self._attempts:
@@ -206,7 +206,7 @@ class StreamBlock(Generic[T]):
 
         while self._misuses:
             log_error(
-                logging.ERROR, self._misuses.pop(0), "Hedger.stream() was misused"
+                logging.ERROR, self._misuses.pop(0), "%s() was misused", self._name
             )
         for index, attempt in enumerate(self._attempts):
             if (unseen := attempt.take_error()) is not None:
@@ -286,7 +286,7 @@ class _StreamAttempt(Generic[T]):
                 raise trio.BrokenResourceError("the stream failed or was cancelled")
             self._resume()
             await self._readers.wait()
-        raise trio.ClosedResourceError("the block of Hedger.stream() has exited")
+        raise trio.ClosedResourceError("the stream's block has exited")
 
     def take_error(self) -> Exception | None:
         """Hand over the failure, if there is one that nobody has had."""
@@ -366,7 +366,7 @@ class _StreamAttempt(Generic[T]):
 
     def _refuse(self, error: Exception) -> None:
         self._on_misuse(error)
-        self.stop(f"{type(error).__name__} in Hedger.stream()")
+        self.stop(f"{type(error).__name__} in a hedged stream")
 
     @enable_ki_protection
     async def _wait_until_asked(self) -> None:
@@ -544,7 +544,7 @@ def _close_method(source: object) -> Callable[[], object] | None:
 
 def _not_a_stream(open_fn: object, value: object) -> TypeError:
     return TypeError(
-        "each of open_fns must give an async iterable, an awaitable of one or an async"
+        "an open function must give an async iterable, an awaitable of one or an async"
         f" context manager of one, but {name_of(open_fn)!r} gave"
         f" {type(value).__name__!r}. For an HTTP response, write an async generator"
         " that yields its lines or bytes"
