@@ -104,6 +104,20 @@ def test_a_read_fails_and_sees_no_end_of_file(server):
     assert isinstance(error_once_abandoned(read, ours), ConnectionError)
 
 
+def test_a_copy_from_a_source_in_c_ends_in_a_reset(server):
+    (source, _), (ours, peer) = server.pair(), server.pair()
+
+    def copy():
+        with ours:
+            ours.sendall(b"a part")
+            read(source)
+
+    error_once_abandoned(copy)
+    with pytest.raises(ConnectionError):
+        while peer.recv(100):
+            pass
+
+
 def test_a_unix_socket_is_shut_down():
     ours, theirs = socket.socketpair()
     with ours, theirs:

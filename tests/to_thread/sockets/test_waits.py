@@ -28,6 +28,8 @@ from .tools import (
     fill_backlog,
     intact,
     is_interrupted,
+    linux_only,
+    needs_proc,
     watched,
 )
 
@@ -35,6 +37,9 @@ pytestmark = pytest.mark.usefixtures("no_proc", "impatient")
 
 FLOOD = 1 << 24
 IS_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
+counts_references = pytest.mark.skipif(
+    sys.implementation.name != "cpython", reason="needs a prompt finalizer"
+)
 
 
 def flood(send):
@@ -128,6 +133,128 @@ def test_a_peer_does_not_take_a_cut_upload_for_a_whole_one(server):
     with pytest.raises(ConnectionError):
         while peer.recv(FLOOD):
             pass
+
+
+def copy_and_close(source, sock):
+    with sock:
+        sock.sendall(b"a part")
+        source.recv(1)
+
+
+def copy_nothing_yet(source, sock):
+    with sock:
+        source.recv(1)
+
+
+def copy_through_a_buffer(source, sock):
+    with sock, sock.makefile("wb") as file:
+        file.write(b"a part that the cleanup flushes")
+        source.recv(1)
+
+
+def copy_and_shut_down(source, sock):
+    with sock:
+        in_finally(partial(source.recv, 1), partial(sock.shutdown, socket.SHUT_WR))
+
+
+def copy_with_no_cleanup(source, sock):
+    sock.sendall(b"a part")
+    source.recv(1)
+    sock.close()
+
+
+@pytest.mark.skipif(IS_WINE, reason="Wine shows a reset as a clean end")
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize(
+    "copy",
+    [
+        copy_and_close,
+        copy_nothing_yet,
+        copy_through_a_buffer,
+        pytest.param(copy_and_shut_down, marks=needs_proc),
+        pytest.param(copy_with_no_cleanup, marks=counts_references),
+    ],
+)
+def test_nor_a_copy_whose_source_was_interrupted(copy, server):
+    source, _ = server.pair()
+    connect = partial(socket.create_connection, server.address)
+    assert blocked(lambda: copy(source, connect())).cancel()
+    peer = server.accept()
+    settle()
+    with pytest.raises(ConnectionError):
+        while peer.recv(100):
+            pass
+
+
+@linux_only
+def test_the_last_words_of_a_cleanup_come_before_the_reset(server):
+    (source, _), (ours, peer) = server.pair(), server.pair()
+    # Until the peer acknowledges the first message, TCP holds the second back.
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
+
+    def release():
+        with ours:
+            ours.sendall(b"a")
+            ours.sendall(b"b")
+
+    error_once_abandoned(in_finally, partial(source.recv, 1), release)
+    assert peer.recv(2) == b"ab"
+
+
+@pytest.mark.parametrize("opened_by", ["connect", "accept"])
+def test_an_upload_that_the_cleanup_begins_ends_cleanly(opened_by, server):
+    source, _ = server.pair()
+    peer = server.connect() if opened_by == "accept" else None
+
+    def save():
+        with getattr(server, opened_by)() as sock:
+            sock.sendall(b"x")
+            sock.shutdown(socket.SHUT_WR)
+
+    error_once_abandoned(in_finally, partial(source.recv, 1), save)
+    peer = peer or server.accept()
+    assert [peer.recv(1), peer.recv(1)] == [b"x", b""]
+
+
+@pytest.mark.skipif(IS_WINE, reason="Wine shows a reset as a clean end")
+def test_unless_the_cleanup_runs_out_of_time(server, monkeypatch):
+    monkeypatch.setattr(_watch, "CLEANUP_TIME", PATIENCE)
+    (first, _), (second, _) = server.pair(), server.pair()
+
+    def save():
+        copy_and_close(second, server.connect())
+
+    future = blocked(in_finally, partial(first.recv, 1), save)
+    watch = future._call._sockets
+    assert future.cancel()
+    peer = server.accept()
+    assert peer.recv(100) == b"a part"
+    wait_for(lambda: setattr(watch, "_cleanup_deadline", 0) or watch.has_ended)
+    with pytest.raises(ConnectionError):
+        peer.recv(1)
+
+
+def test_a_connection_that_outlives_the_call_ends_cleanly(server):
+    (source, _), (ours, peer) = server.pair(), server.pair()
+    error_once_abandoned(lambda: ours.sendall(b"x") or source.recv(1))
+    ours.close()
+    assert [peer.recv(1), peer.recv(1)] == [b"x", b""]
+
+
+def test_an_abandoned_upload_that_was_not_interrupted_ends_cleanly(server):
+    ours, peer = server.pair()
+    after_abandonment(lambda: ours.sendall(b"x") or ours.close())
+    assert [peer.recv(1), peer.recv(1)] == [b"x", b""]
+
+
+@posix_only
+def test_a_cleanup_may_half_close_a_socket_that_has_no_reset(server):
+    (source, _), (ours, peer) = server.pair(), socket.socketpair()
+    with ours, peer:
+        half_close = partial(ours.shutdown, socket.SHUT_WR)
+        error_once_abandoned(in_finally, partial(source.recv, 1), half_close)
+        assert peer.recv(1) == b""
+        assert intact(peer, ours)
 
 
 def test_without_the_option_nothing_is_touched(server):

@@ -42,7 +42,7 @@ from ..._util._exit import (
     wait_at_exit,
 )
 from ..._util._fork import reset_in_child
-from .._sockets._watch import SocketWatch
+from .._sockets._watch import SocketWatch, drop_tracebacks
 from .._sockets._wrappers import rebound
 from ._hooks import (
     NO_HOOKS,
@@ -321,6 +321,10 @@ class Call:
             self._result = call_sync("sync_fn", sync_fn, *args), None
         except BaseException as exc:
             self._result = None, exc
+            if self._sockets is not None and self.caused(exc):
+                # Nobody will see its frames. They may hold a socket that was left open,
+                # whose end must come while the watch can still make it a reset.
+                drop_tracebacks(exc)
         current.call = None
         del sync_fn, args
         if self._sockets is not None:

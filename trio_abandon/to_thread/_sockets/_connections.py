@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import inspect
 import select
 import socket
@@ -29,27 +30,27 @@ def hang_up(sock: socket.socket) -> None:
         ctypes.WinDLL("kernel32").CancelIoEx(ctypes.c_ssize_t(sock.fileno()), None)
 
 
-def break_off(sock: socket.socket) -> None:
-    """Hang up in the middle of a send, so that the peer sees a reset and not an end.
+def reset_on_close(sock: socket.socket) -> bool:
+    """Have the peer see a reset and not an end. False unless `sock` is open TCP.
 
-    FTP, for one, would store the part of an upload that came before a clean close.
+    FTP, for one, would store the part of an upload that came before a clean end.
     """
-    with contextlib.suppress(OSError):
-        # With this the close sends a reset. The shutdown's own clean end is stuck
-        # behind the data that the peer has not taken, and is dropped with it.
-        linger = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
+    linger = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
+    try:
+        # A reset drops what is unsent. So send the short messages that TCP is holding
+        # back to join them up, as one of them may release a lock.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
-        if CAN_LOOK:  # Linux need not wait for the close
-            fd = sock.fileno()
-            duplicate = socket.dup(fd)
-            try:
-                # A socket forgets its number before it closes it. So if it still has
-                # it, no other thread has closed it and had the number reused.
-                if sock.fileno() == fd:
-                    list(reset_steps(duplicate))
-            finally:
-                socket.close(duplicate)
-    hang_up(sock)
+    except OSError:
+        return False
+    return True
+
+
+def break_off(sock: socket.socket) -> bool:
+    """`reset_on_close`, or on Linux reset at once. True if it did the latter."""
+    if not (reset_on_close(sock) and CAN_LOOK):
+        return False
+    return bool(list(reset_steps(functools.partial(socket.SocketType.fileno, sock))))
 
 
 def is_ready(sock: socket.socket, *, to_send: bool, timeout: float = 0) -> bool:

@@ -123,21 +123,23 @@ def _reset_if_asleep(
     is_asleep = map(len("running\n").__lt__, sizes)
     has_not_run = map(cpu_time.__eq__, map(operator.call, [read_clock]))
     is_unmoved = map(operator.and_, is_asleep, has_not_run)
-    return bool(list(chain.from_iterable(compress([reset_steps(fd)], is_unmoved))))
+    steps = reset_steps(fd.__int__)
+    return bool(list(chain.from_iterable(compress([steps], is_unmoved))))
 
 
-def reset_steps(fd: int) -> Iterator[int]:
+def reset_steps(get_fd: Callable[[], int]) -> Iterator[int]:
     """Resets the connection as it is iterated over, and runs no bytecode meanwhile.
 
-    After a mere shutdown, a read in C would look like the end of the data. A connect to
-    ``AF_UNSPEC`` makes it fail, at both ends. A Unix socket has only the shutdown.
+    So no other thread can close the socket, and have its number reused, once `get_fd`
+    has been asked. After a mere shutdown, a read in C would look like the end of the
+    data. A connect to ``AF_UNSPEC`` makes it fail, at both ends. A Unix socket has only
+    the shutdown.
     """
     nowhere = bytes(16)
-    steps = [
-        functools.partial(_libc().connect, fd, nowhere, len(nowhere)),
-        functools.partial(_libc().shutdown, fd, int(socket.SHUT_RDWR)),
-    ]
-    return map(operator.call, steps)
+    return chain(
+        map(_libc().connect, map(operator.call, [get_fd]), [nowhere], [len(nowhere)]),
+        map(_libc().shutdown, map(operator.call, [get_fd]), [int(socket.SHUT_RDWR)]),
+    )
 
 
 def _awaited_descriptors(status: bytes) -> set[int]:

@@ -5,6 +5,10 @@ abandons the worker hangs up on that socket, and the call raises `Interrupted` o
 way out, whatever it got. Later calls raise on their way in. One watcher thread comes
 back for what neither can settle at once: a send that blocks later, a cleanup that runs
 out of time, and a wait in C.
+
+The interrupt also cuts short whatever the worker was sending elsewhere, as when it
+copies from one connection to another. So the connections that it ends as it unwinds
+are reset.
 """
 
 from __future__ import annotations
@@ -17,7 +21,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -79,6 +83,8 @@ class SocketWatch:
         #: The connections that we hung up on: in Python, and under a wait in C.
         self._lost: tuple[weakref.ref[socket.socket], ...] = ()
         self._lost_inodes: tuple[int, ...] = ()
+        #: The descriptors of the connections that it has opened since its last interrupt.
+        self._opened_since: set[int] = set()
         # We hang up only under this lock, and the worker takes it to leave a wait or
         # the call. So it cannot have lent the connection to another thread, or closed
         # it and freed its number, nor can its thread have gone on to another call. It
@@ -106,23 +112,37 @@ class SocketWatch:
         self._lock = threading.RLock()
         self._token = self._thread = self._wait = None
         self._is_due = False
-        self.has_ended = True
+        self.has_ended, self.has_interrupted = True, False
         self._lost = self._lost_inodes = ()
 
     def _run(
-        self, kind: Kind, sock: socket.socket, may_block: bool, call: Callable[[], T]
-    ) -> T:
+        self, kind: Kind, sock: socket.socket, may_block: bool, call: Callable[[], Any]
+    ) -> Any:
         """Make one of the worker's socket calls."""
         # A reset wakes the worker from a wait in C before `look` has noted the loss.
         # The lock makes the worker's next call wait for that note.
         with self._lock:
             is_lost = self._has_lost(sock)
+        if kind is Kind.CLOSE or kind is Kind.SHUTDOWN:
+            is_older = self.has_interrupted and sock.fileno() not in self._opened_since
+            if is_older and not is_lost:
+                if kind is Kind.CLOSE:
+                    _connections.reset_on_close(sock)
+                elif _connections.break_off(sock):
+                    return None  # the real call would fail now
+            return call()
         if is_lost:
             # Or it would get an end of file, or an error that it may retry.
             raise self._interrupted()
-        if not may_block:
-            # A pool's check of a connection, or an event loop. Nothing waits here.
-            return call()
+        if kind is Kind.CONNECT and self.has_interrupted:
+            self._opened_since.add(sock.fileno())
+        # What cannot block is a pool's check of a connection, or an event loop's call.
+        result = self._wait_in(kind, sock, call) if may_block else call()
+        if kind is Kind.ACCEPT and self.has_interrupted:
+            self._opened_since.add(result[0].fileno())
+        return result
+
+    def _wait_in(self, kind: Kind, sock: socket.socket, call: Callable[[], T]) -> T:
         is_stream = sock.type == socket.SOCK_STREAM
         is_http2 = is_stream and _connections.is_http2(sock)
         is_shared = kind is Kind.ACCEPT or is_http2 or not is_stream
@@ -207,6 +227,7 @@ class SocketWatch:
             # it need not take a whole core.
             time.sleep(PAUSE)
         self.has_interrupted = self._has_raised = True
+        self._opened_since.clear()
         return Interrupted(self._token.reason)
 
     # The abandoning side.
@@ -250,9 +271,9 @@ class SocketWatch:
             wait.is_interrupted = self.has_interrupted = True
             alive = [lost for lost in self._lost if lost() is not None]
             self._lost = (*alive, weakref.ref(wait.sock))
-        if wait.kind is Kind.SEND:
-            _connections.break_off(wait.sock)
-        else:
+        # Where the reset must wait for the close, the shutdown's clean end is stuck
+        # behind the data that the peer has not taken, and is dropped with it.
+        if not (wait.kind is Kind.SEND and _connections.break_off(wait.sock)):
             _connections.hang_up(wait.sock)
 
     def _look_for_wait_in_c(self) -> None:
@@ -267,6 +288,7 @@ class SocketWatch:
             if inode is not None:
                 self._lost_inodes = (*self._lost_inodes, inode)
                 self.has_interrupted = self._expects_errors = True
+                self._opened_since.clear()
 
     # The rule.
 
@@ -293,6 +315,15 @@ class SocketWatch:
 
 def _follows_stop_request(error: BaseException) -> bool:
     """Whether `error` asks the worker to stop, or was raised while handling one."""
+    return any(isinstance(each, _STOP_REQUESTS) for each in _linked_errors(error))
+
+
+def drop_tracebacks(error: BaseException) -> None:
+    for each in _linked_errors(error):
+        each.__traceback__ = None
+
+
+def _linked_errors(error: BaseException) -> Iterator[BaseException]:
     errors: list[BaseException | None] = [error]
     seen = set()  # the links can form a loop
     while errors:
@@ -300,12 +331,10 @@ def _follows_stop_request(error: BaseException) -> bool:
         if each is None or id(each) in seen:
             continue
         seen.add(id(each))
-        if isinstance(each, _STOP_REQUESTS):
-            return True
+        yield each
         errors += each.__context__, each.__cause__
         if isinstance(each, BaseExceptionGroup):
             errors += each.exceptions
-    return False
 
 
 #: The wait whose turn it is to read each shared socket, by the socket's id.

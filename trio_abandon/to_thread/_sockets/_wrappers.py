@@ -1,4 +1,4 @@
-"""The wrappers around the blocking methods of `socket.socket` and `ssl.SSLSocket`.
+"""The wrappers around the methods of `socket.socket` and `ssl.SSLSocket`.
 
 They are put on the classes when the option is first used, and stay. In any thread but
 a worker with the option, they call straight through.
@@ -18,13 +18,15 @@ from typing import Any
 
 
 class Kind(enum.Enum):
-    """What a method waits for."""
+    """What a method waits for, or how it ends the connection."""
 
     READ = enum.auto()
     SEND = enum.auto()
     #: A connect or a TLS handshake.
     CONNECT = enum.auto()
     ACCEPT = enum.auto()
+    CLOSE = enum.auto()
+    SHUTDOWN = enum.auto()
 
 
 #: Each method's kind, and which of its arguments can hold ``MSG_DONTWAIT``. The other
@@ -44,6 +46,9 @@ _SOCKET_METHODS: dict[str, tuple[Kind, int | None]] = {
     "connect": (Kind.CONNECT, None),
     "connect_ex": (Kind.CONNECT, None),
     "accept": (Kind.ACCEPT, None),
+    "close": (Kind.CLOSE, None),
+    "__del__": (Kind.CLOSE, None),
+    "shutdown": (Kind.SHUTDOWN, None),
 }
 _TLS_METHODS: dict[str, tuple[Kind, int | None]] = {
     "read": (Kind.READ, None),
@@ -93,11 +98,12 @@ def _wrap(method: Any, kind: Kind, flags_at: int | None) -> Callable[..., Any]:
     inner = method
     if not (inspect.isfunction(method) or isinstance(method, type(str.join))):
         inner = functools.partial(_call_as_attribute, method)
+    local = current  # at exit, a socket may be closed after our globals are cleared
 
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         # Every thread of the process pays for these lines, so they do no more.
-        if current.run is None:
+        if local.run is None:
             return inner(*args, **kwargs)
         return in_worker(*args, **kwargs)
 
