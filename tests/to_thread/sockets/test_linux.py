@@ -16,6 +16,8 @@ from pathlib import Path
 
 import pytest
 
+from trio_abandon import to_thread
+from trio_abandon.to_thread._calls import _hooks
 from trio_abandon.to_thread._sockets import _linux, _watch
 
 from ...helpers import PATIENCE, ROOT, logged, run_script
@@ -299,6 +301,37 @@ def test_a_number_that_is_reused_after_the_first_look_is_spared(server):
     settle()
     os.close(pipe[0])
     os.close(pipe[1])
+
+
+@pytest.mark.parametrize("spared_for", ["a block", "its cleanup"])
+def test_so_is_one_that_is_reused_while_the_worker_is_spared(
+    spared_for, server, monkeypatch
+):
+    """The caller closes its client, and the next connection gets the same number."""
+    monkeypatch.setattr(_hooks, "SOCKET_DELAY", PATIENCE)
+    monkeypatch.setattr(_watch, "CLEANUP_TIME", PATIENCE)
+    (ours, peer), (next_one, next_peer), gate = server.pair(), server.pair(), Gate()
+
+    def work():
+        if spared_for == "a block":
+            with to_thread.on_abandon(gate):
+                return read(ours)
+        try:
+            raise GeneratorExit
+        finally:
+            read(ours)
+
+    future = blocked(work)
+    watch = future._call._sockets
+    assert future.cancel()
+    os.dup2(next_one.fileno(), ours.fileno())
+    gate.open()
+    wait_for(lambda: watch._is_due)
+    monkeypatch.setattr(watch, "_is_cleaning_up", lambda handling: False)
+    watch.look()
+    peer.send(b"x")
+    settle()
+    assert intact(next_one, next_peer)
 
 
 @pytest.mark.slow

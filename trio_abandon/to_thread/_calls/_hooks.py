@@ -284,6 +284,9 @@ class Cleanup:
         """
         if self._sockets is not None and not self._blocks:
             self._sockets.interrupt()
+        elif self._sockets is not None:
+            # Note what it waits on, before the caller closes that and frees its number.
+            self._sockets.look()
         if self.tried is None:  # no helper is needed
             return
         if not start_interrupting(self._name, partial(self._help, self._interrupt)):

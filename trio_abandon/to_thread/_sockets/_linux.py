@@ -69,6 +69,8 @@ class NativeThread:
         self._id = threading.get_native_id()
         #: Its CPU time at the last look. Until it has run, another would find the same.
         self._looked_at: int | None = None
+        #: Its CPU time when it was last spared, and the inode of what it waited on.
+        self._spared = (-1, -1)
 
     def reset_connection(self, is_spared: Callable[[], bool]) -> int | None:
         """If the thread waits on just one connection, reset it and return its inode.
@@ -96,10 +98,13 @@ class NativeThread:
                 with _connection(descriptors.pop()) as fd:
                     if fd is None:
                         return None
+                    inode = os.fstat(fd).st_ino
+                    if self._spared[0] == cpu_time and self._spared[1] != inode:
+                        return None  # the same wait, and so the number has been reused
                     if is_spared():
-                        self._looked_at = None
+                        self._looked_at, self._spared = None, (cpu_time, inode)
                     elif _reset_if_asleep(fd, status, read_clock, cpu_time):
-                        return os.fstat(fd).st_ino
+                        return inode
         except (OSError, struct.error):
             self._looked_at = None  # the process may just be out of descriptors
         return None

@@ -83,7 +83,7 @@ class SocketWatch:
         #: The connections that we hung up on: in Python, and under a wait in C.
         self._lost: tuple[weakref.ref[socket.socket], ...] = ()
         self._lost_inodes: tuple[int, ...] = ()
-        #: The descriptors of the connections that it has opened since its last interrupt.
+        #: The descriptors of the connections opened since the last interrupt.
         self._opened_since: set[int] = set()
         # We hang up only under this lock, and the worker takes it to leave a wait or
         # the call. So it cannot have lent the connection to another thread, or closed
@@ -277,14 +277,14 @@ class SocketWatch:
             _connections.hang_up(wait.sock)
 
     def _look_for_wait_in_c(self) -> None:
-        def is_cleaning_up() -> bool:
+        def is_spared() -> bool:
             handling: Any = sys._current_exceptions().get(self._ident)
             if isinstance(handling, tuple):  # Python 3.11
                 handling = handling[1]
-            return self._is_cleaning_up(handling)
+            return not self._is_due or self._is_cleaning_up(handling)
 
         if self._thread is not None:
-            inode = self._thread.reset_connection(is_cleaning_up)
+            inode = self._thread.reset_connection(is_spared)
             if inode is not None:
                 self._lost_inodes = (*self._lost_inodes, inode)
                 self.has_interrupted = self._expects_errors = True
