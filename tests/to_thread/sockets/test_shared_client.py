@@ -100,7 +100,8 @@ def with_redis(url):
 
     # With retries, it would hide a cut connection from us.
     retry = redis.retry.Retry(redis.backoff.NoBackoff(), 0)
-    options = {"socket_timeout": None, "max_connections": 2000, "retry": retry}
+    options = {"max_connections": 2000, "retry": retry}
+    options |= {"socket_timeout": None, "socket_connect_timeout": None}
     with redis.Redis.from_url(url, decode_responses=True, **options) as client:
         yield get
 
@@ -166,5 +167,6 @@ async def test_no_other_call_fails_when_they_wait_in_c(seed):
 
 @pytest.mark.slow
 @pytest.mark.servers
-async def test_no_other_redis_command_fails(redis_server):
-    await share(lambda _: with_redis(redis_server), 2000)
+@pytest.mark.parametrize("seed", range(2))
+async def test_no_other_redis_command_fails(redis_server, seed):
+    await share(lambda _: with_redis(redis_server), 1000, seed)
