@@ -6,10 +6,11 @@ import threading
 
 import pytest
 import trio
+from trio.testing import wait_all_tasks_blocked
 
-from trio_abandon import CancelToken, TokenCancelled, as_completed
+from trio_abandon import CancelToken, TokenCancelled, as_completed, to_thread
 
-from ...helpers import fail, succeed
+from ...helpers import PATIENCE, fail, succeed
 
 either_order = pytest.mark.parametrize("in_order", [False, True])
 
@@ -107,6 +108,45 @@ async def test_a_drain_from_a_thread_stops_the_very_next_pull(autojump_clock):
     async with as_completed(after, items(), limit=5, drain=drain) as done:
         assert [each.result() async for each in done] == [1]
     assert closed == [True]
+
+
+@pytest.mark.parametrize(
+    "step", ["gives an item", "ends", "fails", "is idle", "is freed"]
+)
+async def test_a_drain_during_a_step_of_a_blocking_input(step, mock_clock):
+    drain, began, go = CancelToken(), trio.Event(), threading.Event()
+    run = trio.lowlevel.current_trio_token()
+
+    def source():
+        yield 1
+        run.run_sync_soon(began.set)
+        go.wait(PATIENCE)
+        if step == "fails":
+            drain.raise_if_cancelled()
+        if step != "ends":
+            yield from [2, 3]
+
+    async def stop():
+        await began.wait()
+        drain.cancel()
+        await wait_all_tasks_blocked()
+        if step == "is idle":
+            mock_clock.jump(2)
+        else:
+            go.set()
+
+    async def work(item):
+        return item
+
+    items = to_thread.wrap_iterator(source(), close_on_abandon=step == "is freed")
+    async with items, trio.open_nursery() as nursery:
+        nursery.start_soon(stop)
+        async with as_completed(work, items, limit=5, drain=drain) as done:
+            seen = [subtask.result() async for subtask in done]
+        assert sorted(seen) == ([1, 2] if step == "gives an item" else [1])
+        if step == "is idle":
+            go.set()
+            assert await items.receive() == 2
 
 
 async def test_a_drain_before_the_start_pulls_nothing():

@@ -6,6 +6,7 @@ its slot back: when it ends, or when it has been read.
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -23,6 +24,7 @@ from trio.lowlevel import (
 
 from ..._cancel._token import CancelToken
 from ..._util._checks import check_callable, check_count, check_type
+from ..._util._errors import log_error
 from .._joiners import AllSuccessful, Joiner
 from .._open_scope import open_scope
 from .._scope import Scope
@@ -33,6 +35,9 @@ ItemT_co = TypeVar("ItemT_co", covariant=True)
 T_co = TypeVar("T_co", covariant=True)
 ItemT = TypeVar("ItemT")
 T = TypeVar("T")
+
+#: How long a drain waits for a step of a blocking iterator, in seconds.
+_LAST_PULL_WAIT = 2
 
 
 @final
@@ -109,12 +114,32 @@ class ItemForker:
                     self._fork(scope, item, index)
                     del item
                     index += 1
+            await self._fork_item_under_way(scope, index)
         finally:
             # A cancellation that arrives while we wait for the generator ends it. One
             # that arrives between two items would leave it to the collector, which
             # warns, so end it here.
             if isinstance(self._items, AsyncGeneratorType):
                 await self._items.aclose()
+
+    async def _fork_item_under_way(self, scope: Scope[Any], index: int) -> None:
+        """After a drain, take the item that `wrap_iterator`'s thread is pulling.
+
+        The drain has ended our wait, but not that step, which takes an item from its
+        source all the same. The wait has a limit because the source may be idle.
+        """
+        has_step = getattr(type(self._items), "_has_step_under_way", None)
+        if has_step is None or not has_step(self._items):
+            return
+        with trio.move_on_after(_LAST_PULL_WAIT):
+            try:
+                item = await anext(self._items)
+            except StopAsyncIteration:
+                pass
+            except Exception as error:  # it must not cancel the items being drained
+                log_error(logging.INFO, error, "the input failed during a drain")
+            else:
+                self._fork(scope, item, index)
 
     @enable_ki_protection
     def _fork(self, scope: Scope[Any], item: object, index: int) -> None:
@@ -207,7 +232,9 @@ def as_completed(
             holds up the input once the others have filled the ``limit``.
         drain: Once this token is cancelled, no more items are pulled, and a wait for
             the next one is cancelled. Every item that was pulled is still run and
-            yielded, and the loop then ends normally. ``token`` is the hard stop.
+            yielded, and the loop then ends normally. ``token`` is the hard stop. A
+            step of `~to_thread.wrap_iterator` cannot be cancelled, so one that has
+            begun gets two seconds to give its item.
     """
     check_type("in_order", in_order, bool)
     if drain is not None:

@@ -144,6 +144,10 @@ class IteratorChannel(trio.abc.ReceiveChannel[T]):
         if self._source.thread.is_held() and not sys.is_finalizing():
             self._worker.let_go(self._source.forget)
 
+    def _has_step_under_way(self) -> bool:
+        """Whether a cancelled ``receive`` has left a step, which the next one takes."""
+        return self._worker.operation is not None and self._worker.closed.get() is None
+
     @enable_ki_protection
     async def receive(self) -> T:
         """Return the next item, or raise `trio.EndOfChannel`.
