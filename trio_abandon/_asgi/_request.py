@@ -85,8 +85,15 @@ def current_token() -> CancelToken:
 def set_timeout(seconds: float | None) -> None:
     """Replace this request's ``timeout`` with ``seconds``, counted from now.
 
-    ``None`` lifts it, as an event stream needs. It works wherever `current_token`
-    does, and for every `CancelMiddleware` that the request has passed through.
+    When they have passed, the request is cancelled with the reason ``"deadline"``.
+    ``None`` lifts the timeout, as an event stream needs::
+
+        async def events(request):
+            asgi.set_timeout(None)
+            return StreamingResponse(updates(), media_type="text/event-stream")
+
+    It works wherever `current_token` does, and for every `CancelMiddleware` that the
+    request has passed through.
 
     The client's deadline header still counts. A request that has been cancelled stays
     so, and neither a WebSocket nor a complete response has a timeout to replace.

@@ -509,7 +509,15 @@ class Interrupted(BaseException):
     """Raised by a socket call in a worker abandoned with ``interrupt_sockets``.
 
     Like `KeyboardInterrupt` it is no `Exception`. So a client cleans up, and neither
-    retries nor takes it for the end of the data. If you catch it, raise it again.
+    retries nor takes it for the end of the data. It counts as a cancellation, and is
+    not logged as a failure. If you catch it, raise it again::
+
+        def download(sock, path):
+            try:
+                path.write_bytes(sock.makefile("rb").read())
+            except to_thread.Interrupted as exc:
+                log.info("gave up on %s: %s", path, exc.reason)
+                raise
     """
 
     __module__ = "trio_abandon.to_thread"
@@ -544,7 +552,14 @@ def cancel_reason(exc: BaseException) -> object:
     """Return why an error was raised, or ``None`` if it is not a cancellation.
 
     For `trio.Cancelled` that is its ``reason``, or else its ``source``, such as
-    ``"deadline"``. A group gives the reason of its first member.
+    ``"deadline"``. A group gives the reason of its first member::
+
+        try:
+            await handle(request)
+        except BaseException as exc:
+            if (reason := cancel_reason(exc)) is not None:
+                log.info("stopped: %s", reason)
+            raise
     """
     found = _checked_find(exc)
     if found is None:

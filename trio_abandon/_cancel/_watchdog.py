@@ -23,7 +23,11 @@ _SHORTEST_STEP = 0.01  # seconds; Trio's timers are up to a millisecond late any
 
 @final
 class Watchdog:
-    """What `stall_watchdog` yields."""
+    """What `stall_watchdog` yields.
+
+    Neither method is a checkpoint, and neither takes back a cancel: once the watchdog
+    has cancelled its token, a late `feed` changes nothing.
+    """
 
     def __init__(self) -> None:
         self._clock = current_clock()

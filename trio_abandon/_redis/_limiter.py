@@ -127,6 +127,9 @@ class SharedRateLimiter:
             reply = await ask_the_model()
             await quota.refund(tokens=estimate - reply.usage.total_tokens)
 
+    A call that is cancelled while it waits gives up its place in the queue. It may take
+    up to a second to tell the server so; see `acquire`.
+
     Only the server's clock counts. ``async with`` is ``acquire()`` on entry, and gives
     nothing back. If the server is down, every method raises coredis's error.
 

@@ -165,6 +165,8 @@ class RateLimiter:
         reply = await ask_the_model()
         quota.refund(tokens=estimate - reply.usage.total_tokens)
 
+    A call that is cancelled while it waits spends nothing, and those behind it move up.
+
     ``async with`` is ``acquire()`` on entry, and gives nothing back. One limiter serves
     any threads and Trio runs. For several processes, see
     `trio_abandon.redis.SharedRateLimiter`.

@@ -107,7 +107,11 @@ class Subtask(Generic[T_co]):
         raise NoResult(f"subtask {self._name!r} {problem}")
 
     def exception(self) -> Exception | None:
-        """Return the error if the subtask failed, else ``None``."""
+        """Return the error if the subtask failed, else ``None``.
+
+        A cancelled subtask has no error either. To know that there is a value, check
+        that `state` is ``SUCCEEDED``.
+        """
         return self._payload if self._state is FAILED else None
 
     @trio.lowlevel.enable_ki_protection

@@ -59,6 +59,13 @@ class StuckCall:
 
     Call it on any threads, with any arguments. Every call blocks until `release`, and
     then returns ``None``. A sweep's virtual clock never waits for it.
+
+    Cancelling the task that waits for the thread does not release the call, just as it
+    would not end a real ``recv``. So `release` can stand in for what frees the thread::
+
+        stuck = StuckCall()
+        with trio.move_on_after(1):
+            await to_thread.run_sync(stuck, on_abandon=stuck.release)
     """
 
     def __init__(self) -> None:
@@ -121,7 +128,12 @@ async def assert_cancels_promptly(
     """Start ``async_fn(*args)``, cancel it once it blocks, and time its exit.
 
     It fails if the call ends before it can be cancelled, or more than ``within``
-    seconds of Trio's clock afterwards. The call's own error comes out ungrouped.
+    seconds of Trio's clock afterwards. The call's own error comes out ungrouped::
+
+        async def test_a_hung_query_can_be_left(stuck_call):
+            await assert_cancels_promptly(to_thread.run_sync, stuck_call, within=0.5)
+
+    Cancelling this function cancels the call too.
 
     Trio cannot leave a task behind, so this returns only when the call has. If that is
     overdue, any `StuckCall` that it has entered is released. To catch code that may

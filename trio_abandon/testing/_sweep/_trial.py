@@ -34,7 +34,9 @@ from ._trio_internals import CtrlC
 class Trial:
     """What a scenario is called with, and what the ``trial`` fixture gives.
 
-    None of its methods is a checkpoint.
+    The sweep cancels only what the scenario offers it: the `cancellable` block and the
+    `token`. The sweep's `trio.Cancelled` ends at that block, so the assertions after it
+    run either way. None of the methods is a checkpoint.
     """
 
     def __init__(self, target: Target) -> None:

@@ -412,7 +412,11 @@ def stdin() -> Reader:
     its pending bytes with `input`. It follows `sys.stdin` when that is replaced.
     Closing it leaves the descriptor open, and the next call returns a new stream.
 
-    On POSIX, a cancelled read leaves no thread behind to take the next key.
+    A cancelled read loses nothing: what was typed goes to the next read. On POSIX, a
+    cancelled read of a terminal leaves no thread behind to take the next key::
+
+        with trio.move_on_after(10):
+            line = await to_thread.stdin().readline()
     """
     global _reader
     reset_in_child(_forget_parent, lock)

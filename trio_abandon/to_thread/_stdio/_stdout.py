@@ -63,8 +63,14 @@ def stdout() -> Writer:
     `sys.stdout` when that is replaced. Closing it leaves the descriptor open, and the
     next call returns a new stream.
 
-    A cancelled ``send_all`` sends nothing. What one has accepted is written before the
-    interpreter exits, however slow the reader is.
+    A ``send_all`` that is cancelled sends nothing. One that returns has only accepted
+    its data, so flush before you use the built-in `print`::
+
+        await to_thread.stdout().send_all(report)
+        await to_thread.stdout().flush()
+
+    The interpreter's exit waits for accepted data, however slow the reader is. If a
+    call was cancelled while it waited for that data, the exit waits only one second.
     """
     return _standard_writer("stdout")
 

@@ -114,6 +114,10 @@ def _close(thing: object) -> None:
 class IteratorChannel(trio.abc.ReceiveChannel[T]):
     """The `trio.abc.ReceiveChannel` that `wrap_iterator` returns.
 
+    A cancelled `receive` leaves at once, and the item that it was waiting for goes to
+    the next one. If `wrap_iterator` was given ``close_on_abandon``, ``on_abandon`` or
+    ``interrupt_sockets``, a cancelled `receive` closes the channel instead.
+
     One task receives at a time. A second gets `trio.BusyResourceError`.
     """
 

@@ -32,6 +32,10 @@ class _Bytes(Protocol):
 class Reader(trio.abc.ReceiveStream):
     """The `trio.abc.ReceiveStream` that `wrap_reader` and `stdin` return.
 
+    A cancelled read leaves at once, and the bytes that it was waiting for go to the
+    next read. If `wrap_reader` was given ``close_on_abandon``, ``on_abandon`` or
+    ``interrupt_sockets``, a cancelled read closes the stream instead.
+
     As with Trio's own streams, one task reads at a time. A second gets
     `trio.BusyResourceError`.
     """

@@ -19,6 +19,13 @@ class Writable(Protocol):
 class Writer(trio.abc.SendStream):
     """The `trio.abc.SendStream` that `wrap_writer`, `stdout` and `stderr` return.
 
+    A cancelled call leaves at once. A cancelled `send_all` sends none of its data, and
+    the data of earlier calls is still written.
+
+    If `wrap_writer` was given ``close_on_abandon``, ``on_abandon`` or
+    ``interrupt_sockets``, a cancelled call also closes the stream. The last two free
+    the worker, so they can cut short a write that was already accepted.
+
     As with Trio's own streams, one task writes at a time. A second gets
     `trio.BusyResourceError`.
     """
@@ -56,14 +63,19 @@ class Writer(trio.abc.SendStream):
     async def flush(self) -> None:
         """Wait until all accepted data has been written, and the file flushed.
 
-        If cancelled, the write goes on.
+        If cancelled, the write goes on, unless the stream has ``on_abandon`` or
+        ``interrupt_sockets`` to stop it.
         """
         with self._guard:
             await self._drain()
 
     @enable_ki_protection
     async def wait_send_all_might_not_block(self) -> None:
-        """Wait until `send_all` would accept data at once. The same as `flush`."""
+        """Wait until `send_all` would accept data at once.
+
+        It is the same as `flush`, so cancelling it ends the wait and not the write,
+        unless the stream has ``on_abandon`` or ``interrupt_sockets``.
+        """
         await self.flush()
 
     async def _drain(self) -> None:
@@ -74,7 +86,8 @@ class Writer(trio.abc.SendStream):
     async def aclose(self) -> None:
         """Wait for the accepted data, and close the file off the Trio thread.
 
-        If cancelled it leaves at once, and the worker still writes and closes.
+        If cancelled it leaves at once, and the worker still writes and closes. With
+        ``on_abandon`` or ``interrupt_sockets``, the write is stopped before the close.
 
         Raises:
             trio.BrokenResourceError: A write that no call has reported failed, or
