@@ -28,7 +28,8 @@ from trio.lowlevel import in_trio_run, in_trio_task
 
 def require_trio(what: str, *, task: bool = True) -> None:
     """Without ``task``, a callback of the loop that hosts a guest run will do."""
-    if not (in_trio_task() if task else in_trio_run()):
+    is_in_trio = in_trio_task() if task else in_trio_run()
+    if not is_in_trio:
         raise RuntimeError(
             f"{what} needs Trio running on this thread; it does not work under"
             " asyncio or in a worker thread"

@@ -77,7 +77,8 @@ class PatientClock:
         hold, patience = False, self._thread_wait
         for key, soon in self._busy():
             since = self._first_seen[key] = before.get(key, now)
-            hold |= now - since < min(soon, self._thread_wait)
+            if now - since < min(soon, self._thread_wait):
+                hold = True
             if soon == math.inf:
                 patience = LAST_CHANCE * self._thread_wait
 

@@ -359,8 +359,8 @@ class _Trail:
 
     def went_on(self, frame: FrameType) -> None:
         """An error that was raised and caught within the handler replaced nothing."""
-        if frame is self.last_handler_frame:
-            self.replaced &= not self.replacement_is_inside
+        if frame is self.last_handler_frame and self.replacement_is_inside:
+            self.replaced = False
 
     def is_swallowed(self) -> bool:
         return not (
@@ -517,7 +517,8 @@ class _Follower:
         """An error that is taken out of a group and raised stands for the group."""
         if (group := self._groups.pop(id(error), None)) is not None:
             for trail in self._carried[id(group)]:
-                trail.replaced |= trail.carrier is group
+                if trail.carrier is group:
+                    trail.replaced = True
         if isinstance(error, BaseExceptionGroup):
             self._groups |= dict.fromkeys(map(id, _members(error)), error)
 

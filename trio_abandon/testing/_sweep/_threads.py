@@ -130,7 +130,8 @@ class Workers:
     def _live_calls(self) -> list[Call]:
         self.note_calls()
         live = [call for call in self._calls if not _is_over(call)]
-        self._ending |= len(live) < len(self._calls)
+        if len(live) < len(self._calls):
+            self._ending = True
         self._calls = live
         return live
 
@@ -285,17 +286,12 @@ class SlowThread:
             self._gate()
 
     def _on_event(self, frame: FrameType, event: str, arg: object) -> None:
+        calls_time_sleep = event == "c_call" and arg is time.sleep
+        calls_our_sleep = event == "call" and frame.f_code is sleep.__code__
         # The end of the job would be too late for a call of this package's. By then
         # it counts as finished, and its `on_abandon` would not run.
-        if (
-            (event == "c_call" and arg is time.sleep)
-            or (event == "call" and frame.f_code is sleep.__code__)
-            or (
-                event == "return"
-                and frame.f_code is call_sync.__code__
-                and current.call
-            )
-        ):
+        returns = event == "return" and frame.f_code is call_sync.__code__
+        if calls_time_sleep or calls_our_sleep or (returns and current.call):
             self._call = current.call
             self._gate()
 
