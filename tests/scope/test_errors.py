@@ -161,6 +161,14 @@ async def test_outer_cancellation_passes_through_and_tolerated_failures_are_logg
     assert (scope.timed_out, logged(caplog)) == (False, [("INFO", error)])
 
 
+async def test_a_scope_that_was_cancelled_from_outside_says_so(autojump_clock):
+    with trio.move_on_after(1):
+        async with open_scope(Joiner.await_all()) as scope:
+            scope.fork(trio.sleep_forever)
+    with pytest.raises(NoResult, match="its block was cancelled"):
+        scope.result()
+
+
 async def test_a_cancelled_group_is_split_into_failure_and_cancellation(autojump_clock):
     error = OSError()
 

@@ -11,7 +11,13 @@ from typing import Any, NamedTuple, TypeVar, overload
 import trio
 from trio.lowlevel import Task, checkpoint_if_cancelled, enable_ki_protection
 
-from .._cancel._token import CancelToken, TokenCancelled, cancel_reason, reason_text
+from .._cancel._token import (
+    CancelToken,
+    TokenCancelled,
+    cancel_reason,
+    is_cancellation,
+    reason_text,
+)
 from .._util._checks import check_hook, check_number, check_type, require_trio
 from .._util._errors import raise_as_is
 from ._discard import DISCARD_TIMEOUT, Discard, OwnedValues
@@ -227,7 +233,10 @@ class ScopeManager:
         if error is None:
             scope._close(answer, self._why_no_answer)
             return True
-        scope._close(NOTHING, f"its block raised {type(error).__name__}")
+        if is_cancellation(error):
+            scope._close(NOTHING, "its block was cancelled")
+        else:
+            scope._close(NOTHING, f"its block raised {type(error).__name__}")
         try:
             raise_as_is(error)
         finally:
