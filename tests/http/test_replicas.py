@@ -187,6 +187,35 @@ async def test_if_all_refuse_the_load_does_not_double(fleet, autojump_clock, sta
     assert len(client.seen) < 250
 
 
+@pytest.mark.parametrize("in_order", [False, True])
+async def test_a_replica_sits_out_if_posts_to_it_run_out_of_time(
+    fleet, autojump_clock, in_order
+):
+    async def handler(request, origin):
+        await trio.sleep(99 if origin == A else 0.1)
+        return 200
+
+    client = fleet(handler, in_order=in_order)
+    for _ in range(30):
+        with trio.move_on_after(2):
+            await client.post("/")
+    assert (client.seen.count(A), len(client.seen)) == (3, 30)
+
+
+async def test_a_post_that_is_cancelled_early_is_not_held_against_its_replica(
+    fleet, autojump_clock
+):
+    async def handler(request, origin):
+        await trio.sleep(0.9)
+        scope.cancel()
+        await trio.sleep_forever()
+
+    client = fleet(handler, hedger=Hedger(delay=0.1))
+    with trio.move_on_after(2) as scope:
+        await client.post("/")
+    assert (client.seen, rows(client, "failures")) == ([A], [0, 0, 0])
+
+
 async def test_with_all_paused_the_caller_gets_the_refusal(httpx, fleet):
     async def handler(request, origin):
         return httpx.Response(429, headers={"Retry-After": "20"})

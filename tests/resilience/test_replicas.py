@@ -230,6 +230,15 @@ async def test_a_silent_target_sits_out_though_nothing_can_hedge(autojump_clock,
     assert [await call(replicas, fleet, timeout=2) for _ in range(50)] == ["b"] * 50
 
 
+async def test_two_silent_targets_do_not_hide_a_third(autojump_clock, call):
+    fleet = Fleet(a=SILENT, b=SILENT, c=0.1)
+    replicas = Replicas(fleet.targets, hedger=Hedger(delay=1), in_order=True)
+    for _ in range(3):
+        with pytest.raises(trio.TooSlowError):
+            await call(replicas, fleet, timeout=5)
+    assert [await call(replicas, fleet, timeout=5) for _ in range(99)] == ["c"] * 99
+
+
 async def test_with_no_delay_learned_the_hedge_gets_half_of_the_time(
     autojump_clock, call
 ):

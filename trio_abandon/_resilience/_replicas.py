@@ -264,6 +264,7 @@ class _ReplicaCall(HedgedCall):
         super().__init__(hedger, accept, tolerate)
         self._roster = roster
         self._may_hedge = hedge
+        self._overdue_after = math.inf  # stands in for the delay, without ``hedge``
         self._delay_if_as_busy = min(
             _DELAYS_IF_AS_BUSY * self.delay, self.state.max_delay
         )
@@ -275,12 +276,14 @@ class _ReplicaCall(HedgedCall):
         if index == 0:
             self._add(self._roster.lease_first(can_move=self._may_hedge))
             if not self._may_hedge:
+                # The hedger times only calls that may be hedged, so its delay cannot
+                # say when this one is overdue.
                 self.delay = math.inf
+                self._overdue_after = _half_of_the_time_left()
             elif self.delay == math.inf and self.state.learns_delay:
                 # With no delay learned yet, a silent target would cost the call.
                 # Leave another target half of the time that the caller has.
-                left = trio.current_effective_deadline() - trio.current_time()
-                self.delay = max(left / 2, self.state.min_delay)
+                self.delay = max(_half_of_the_time_left(), self.state.min_delay)
                 self._delay_if_as_busy = self.delay
         return partial(async_fn, self._leases[index].target)
 
@@ -368,11 +371,10 @@ class _ReplicaCall(HedgedCall):
 
     def close(self) -> None:
         super().close()
-        if len(self._leases) == 1 and self._undecided:
-            # The caller gave up. Without this, a silent target would never sit out
-            # while there is no budget for a hedge that it could lose to.
-            lease = self._leases[0]
-            if lease.age() > self.delay:
+        # If any are undecided, the caller gave up. Without this, a silent target would
+        # sit out only by losing to a hedge, which may not be sent, or be silent too.
+        for lease in self._undecided.values():
+            if lease.age() > min(self.delay, self._overdue_after):
                 lease.failed()
         for lease in self._leases:
             if lease is not self._winner:
@@ -381,6 +383,10 @@ class _ReplicaCall(HedgedCall):
     def release(self) -> None:
         if self._winner is not None:
             self._winner.release()
+
+
+def _half_of_the_time_left() -> float:
+    return (trio.current_effective_deadline() - trio.current_time()) / 2
 
 
 class _Lease:
