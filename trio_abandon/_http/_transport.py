@@ -155,7 +155,12 @@ class BaseHedgedTransport(Generic[TransportT, RequestT, ResponseT]):
         await self._transport.__aexit__(exc_type, exc_value, traceback)
 
     async def aclose(self) -> None:
-        """Close the transport under this one."""
+        """Close the transport under this one.
+
+        It neither cancels nor waits for requests that are running, so end those first.
+        If this is cancelled, the inner transport decides what happens. The default one
+        shields its closing, so every connection is closed all the same.
+        """
         await self._transport.aclose()
 
 

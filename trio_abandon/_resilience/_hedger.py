@@ -51,6 +51,10 @@ class Hedger:
     ``budget`` of the time that the calls take, and while they seldom win, a tenth as
     many are sent. To choose between several servers, give the hedger to `Replicas`.
 
+    A call that is cancelled starts no more attempts. It cancels those that are running
+    and waits for them, so none outlives it, and its streams are closed. It spends only
+    what it started, and other calls go on. A hedger has no task of its own to close.
+
     A hedger may serve several Trio runs, one after another or on several threads.
 
     Args:

@@ -92,6 +92,11 @@ class Replicas(Generic[TargetT]):
     during `Hedger.pause`. Other extra attempts are limited by the hedger. Like a
     hedger, this may serve several Trio runs, on any threads.
 
+    A call that is cancelled starts no more attempts. It cancels those that are running
+    and waits for them, and their targets then stop counting as busy. An attempt that
+    had run for longer than the hedger's delay counts as a failure of its target, so
+    that a silent target comes to sit out. A younger one does not.
+
     Args:
         targets: Any objects, such as clients, URLs or functions. At least one.
         hedger: Decides when an extra attempt starts. By default, a new ``Hedger()``.
