@@ -103,6 +103,9 @@ class SweptTest:
         arguments = {name: item.funcargs[name] for name in item._fixtureinfo.argnames}
         if not self._with_pytest_trio:
             return Setup(partial(item.obj, **arguments))
+        for fixture in item.funcargs.values():
+            if type(fixture).__name__ == "TrioFixture":
+                fixture.user_done_events = _InOrder()
         return item.obj(**arguments)  # type: ignore[no-any-return]
 
     def tear_down(self) -> None:
@@ -129,6 +132,18 @@ class SweptTest:
         capture = plugins.get_plugin("capturemanager")
         with capture.global_and_fixture_disabled() if capture else nullcontext():
             print(text, end="", flush=True)
+
+
+class _InOrder(list[trio.Event]):
+    """Stands in for the set in which a Trio fixture keeps an event for each user.
+
+    The fixture waits for them one by one. A set would order them by their addresses, so
+    that its task took other steps in each run.
+    """
+
+    def add(self, event: trio.Event) -> None:
+        if event not in self:
+            self.append(event)
 
 
 def _hand_over(async_fn: Any, *, clock: object, instruments: Any) -> Setup:
