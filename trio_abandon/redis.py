@@ -5,10 +5,10 @@ Needs the extra: ``pip install 'trio_abandon[redis]'``.
 
 try:
     import coredis  # noqa: F401
-except ImportError as error:
+except ImportError as _missing:
     raise ImportError(
         "trio_abandon.redis needs coredis: pip install 'trio_abandon[redis]'"
-    ) from error
+    ) from _missing
 
 from ._redis._limiter import SharedRateLimiter
 from ._redis._tokens import SharedTokens as SharedTokens  # for annotations

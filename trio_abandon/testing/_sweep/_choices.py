@@ -107,13 +107,15 @@ class Choices:
 
     def __init__(self, plan: Plan, listed: frozenset[Kind]) -> None:
         #: The part of the plan that the run has yet to come to.
-        self.pending = {(each.kind, each.point): each.how for each in plan}
+        self.pending: dict[tuple[Kind, Point], tuple[int, ...]] = {
+            (each.kind, each.point): each.how for each in plan
+        }
         self._points = {each.point for each in plan}
         self.listed = listed
         self.later: list[Choice] = []
         self.story: list[Event] = []
         #: Whether there has been a deviation other than an order.
-        self.disturbed = False
+        self.disturbed: bool = False
         #: Whether a choice came, but could not be made in the way that was planned.
         self.misfit = False
 

@@ -91,18 +91,18 @@ class Target:
     """
 
     def __init__(self, choices: Choices, before_interrupt: Callable[[], None]) -> None:
-        self.entered = False
+        self.entered: bool = False
         #: The task that is in the ``with``, for as long as it is.
         self.host: Task | None = None
         self.token: CancelToken | None = None
-        self.cancelled = False
-        self.cancelled_at = 0.0
+        self.cancelled: bool = False
+        self.cancelled_at: float = 0.0
         #: The `id` of the task that was at the point of the cancellation.
-        self.cancelled_beside = 0
+        self.cancelled_beside: int = 0
         #: Virtual seconds for which the loop has stalled since the cancellation.
-        self.stalled = 0.0
+        self.stalled: float = 0.0
         #: Virtual seconds from the cancellation to the exit, but for those.
-        self.delay = 0.0
+        self.delay: float = 0.0
         self.analysis: SwallowAnalysis | None = None
         #: The await at which the latest Ctrl-C was raised.
         self.interrupted_at: Stack = []
@@ -111,7 +111,7 @@ class Target:
         #: The timeouts that the user's code set in the block, and whether each fired.
         self.timeouts: dict[Frame, bool] = {}
         #: The cancel scope of the block, and the task that entered it.
-        self.scope = trio.CancelScope()
+        self.scope: trio.CancelScope = trio.CancelScope()
         self.entered_by: Task | None = None
         #: The number of each of the scenario's tasks, by its `id`.
         self.numbers: dict[int, int] = {}

@@ -81,7 +81,7 @@ class Operation(Call):
         self.file = file
         self.writes = writes
         #: Whether the exit waits for it. A read is of no use to anyone by then.
-        self.is_owed = writes or closes
+        self.is_owed: bool = writes or closes
         #: Whether the exit has said that it gave up on it.
         self.is_given_up = False
         self._on_begin: Latch[bool] | None = None  # made only if someone must wait

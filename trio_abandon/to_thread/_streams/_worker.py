@@ -173,7 +173,7 @@ class SerialWorker:
         self.unseen: UnseenError = UnseenError(name, level)
         self.closed: Latch[object] = Latch()
         #: What the worker uses, for the exit and for a forked child.
-        self.file = file
+        self.file: object = file
         self._start_job = start_job
         self._writes = writes
         self._capped = capped
