@@ -179,7 +179,7 @@ class Exchange:
 
     def check(self):
         whole = self.sent == [200, b"abc"]
-        refused = len(self.sent) == 2 and self.sent[0] in (503, 504)
+        refused = self.sent[:1] in ([503], [504]) and self.answered.is_set()
         # A client that has hung up is sent nothing more, even after a status.
         broken_off = self.sent == [200] or (self.hangs_up and len(self.sent) < 2)
         if not (whole or refused or broken_off):

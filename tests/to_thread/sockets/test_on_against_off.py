@@ -205,7 +205,15 @@ def with_httpx(port, ca, **options):
         yield lambda name, payload: client.post(name, content=payload).json()["id"]
 
 
-with_http2 = partial(with_httpx, http1=False, http2=True)
+def with_http2(port, ca):
+    # httpcore's threads share one h2 state machine with no lock around it. A switch of
+    # threads inside that garbles the connection, with or without the option.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(PATIENCE)
+    try:
+        yield from with_httpx(port, ca, http1=False, http2=True)
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def with_sdk(library, port, ca):
