@@ -1,6 +1,7 @@
 """The kind "leaked resource"."""
 
 import builtins
+import gc
 import io
 import operator
 import os
@@ -284,3 +285,26 @@ def test_ignore_covers_what_a_package_calls_but_not_the_users_callback(tmp_path)
     assert bug_in(scenario, ignore=["out"]).replay["ignore"] == ["out"]
     with_callback = partial(scenario, args=[lambda: socket.socket()])
     assert blamed(bug_in(with_callback, ignore=["outer"])).startswith("with_callback")
+
+
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_a_leak_that_is_plainly_lost_costs_no_full_collection(in_a_cycle):
+    async def scenario(trial):
+        with trial.cancellable():
+            holder = [socket.socket()]
+            if in_a_cycle:
+                holder.append(holder)
+            await trio.sleep(1)
+            holder[0].close()
+
+    gc.disable()  # or a collection during the run could make the cycle an old one
+    try:
+        with mock.patch("gc.collect", wraps=gc.collect) as collect:
+            [warning] = sweep_cancellation(scenario, ignore=[__name__]).warnings
+    finally:
+        gc.enable()
+    assert warning.startswith("ignored [leaked resource] a socket was left open")
+    if not in_a_cycle:
+        collect.assert_not_called()
+    elif sys.version_info < (3, 13):  # later collectors may have no generations
+        assert {call.args for call in collect.call_args_list} == {(1,)}

@@ -286,13 +286,18 @@ class Resources:
         if not (self.objects or self._processes or self._descriptors or self._lost):
             return []
         self._wait_for_orphans(usual, patience)
-        if not _beyond(self._left_open(), usual):
-            return []
-        gc.collect()  # an error's traceback often holds the last reference, in a cycle
-        # Without a GIL, a reference that it dropped to another thread's object counts
-        # until the next collection.
-        gc.collect()
         leaks = _beyond(self._left_open(), usual)
+        if not leaks:
+            return []
+        # An error's traceback often holds the last reference, in a cycle. That is young
+        # as a rule, and a full collection takes as long as the process is large. It may
+        # take two: without a GIL, a reference that one dropped to another thread's
+        # object counts until the next.
+        for generation in 1, 2, 2:
+            if all(leak.lost for leak in leaks):
+                break
+            gc.collect(generation)
+            leaks = _beyond(self._left_open(), usual)
         for process in self._processes:
             if Leak(_ORPHANS, process.opened_at, True) in leaks:
                 process.kill_descendants()
