@@ -533,10 +533,13 @@ class Search:
         assert self._plain is not None
         options = self._options
         if self._truncated:
-            yield (
+            text = (
                 f"max_points={options.max_points} cut the sweep short. Depth"
                 f" {self._completed} was completed."
             )
+            if self._completed == options.depth:
+                text += " Only its repeats under other standing orders were left."
+            yield text
         if self._missed:
             yield (
                 f"{self._missed} of the runs never came to their point, because the"
@@ -547,6 +550,8 @@ class Search:
         if options.ctrl_c and not self._plain.target.entered:
             yield "Ctrl-C was never tried: it needs `with trial.cancellable():`."
         deeper = f"depth={options.depth + 1} may reach it"
+        if self._completed < options.depth:
+            deeper = "a larger max_points may reach it"
         advice = deeper if options.stalls else "stalls=True tries that"
         for place, fired in self._timeouts.items():
             if not fired:
