@@ -199,7 +199,7 @@ async def unshielded_await_in_cleanup(trial, fixed):
     with trial.cancellable():
         sessions.add("s")
         try:
-            await trio.sleep(1)  # blamed
+            await trio.sleep(1)
         finally:
             with shielded_if(fixed):
                 await trio.sleep(0.1)  # blamed

@@ -9,6 +9,7 @@ from functools import partial
 import anyio
 import pytest
 import trio
+import trio.testing
 
 from trio_abandon import TokenCancelled, to_thread
 from trio_abandon.testing import sweep_cancellation
@@ -175,6 +176,27 @@ def test_a_maybe_fail_that_never_raised_is_a_warning():
     [warning] = sweep_cancellation(scenario).warnings
     assert warning.startswith("trial.maybe_fail() never raised; depth=2 may reach it:")
     assert "never raised" not in str(sweep_cancellation(scenario, depth=2))
+    cut_short = sweep_cancellation(scenario, depth=2, max_points=1)
+    assert "never raised; a larger max_points may reach it:" in str(cut_short)
+
+
+def test_a_search_that_is_cut_short_after_its_depth_says_what_was_left():
+    async def work():
+        await trio.sleep(1)
+        await trio.sleep(1)
+
+    async def scenario(trial):
+        with trial.cancellable():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(work)
+                nursery.start_soon(work)
+
+    all_but_one = sweep_cancellation(scenario).points - 1
+    [warning] = sweep_cancellation(scenario, max_points=all_but_one).warnings
+    assert warning.endswith(
+        "Depth 1 was completed. Only its repeats under other standing orders were left."
+    )
+    assert "Only its" not in str(sweep_cancellation(scenario, max_points=1))
 
 
 def test_no_stall_fires_the_scenarios_own_guard_or_makes_an_exit_late():
@@ -229,6 +251,35 @@ def test_a_replay_that_no_longer_fits_is_an_error():
         sweep_cancellation(rollback_fails, **replay)
     with pytest.raises(ValueError, match="but the scenario has 3 runs"):
         sweep_cancellation(rollback_fails, only=99)
+
+
+@pytest.mark.parametrize("cleanup", ["a call", "a close", "a context manager"])
+def test_the_first_line_names_cleanup_that_was_cut_short_but_no_close(cleanup):
+    async def scenario(trial):
+        channel, _ = trio.open_memory_channel(1)
+        pool = ["connection"]
+        with trial.cancellable():
+            connection = pool.pop()
+            if cleanup == "a call":
+                try:
+                    await trio.sleep(1)
+                finally:
+                    await channel.send("rollback")
+                    pool.append(connection)
+            elif cleanup == "a close":
+                try:
+                    await trio.sleep(2)
+                    pool.append(connection)
+                finally:
+                    await channel.aclose()
+            else:
+                async with trio.testing.memory_stream_pair()[0]:
+                    await trio.sleep(2)
+                    pool.append(connection)
+        assert pool
+
+    line = "await channel.send(" if cleanup == "a call" else "await trio.sleep(2)"
+    assert blamed(bug_in(scenario)).startswith(line)
 
 
 def test_a_replay_passes_once_the_bug_is_mended():

@@ -176,12 +176,12 @@ def _suspects(run: Run, symptoms: list[Stack]) -> list[Stack]:
     elif last == "cancel" and target.analysis is not None:
         # The run that was cancelled one step earlier passed. So if several tasks were
         # cancelled, the one to blame is the one that took that step.
-        firsts = target.analysis.raised_in
-        if target.cancelled_beside in firsts:
-            cause = firsts[target.cancelled_beside]
-        elif len(set(map(tuple, firsts.values()))) == 1:
-            cause = raised_at[0]
-        elif not firsts:  # a sleep that had just ended let its own `Cancelled` go on
+        awaits = target.analysis.raised_in
+        if target.cancelled_beside in awaits:
+            cause = awaits[target.cancelled_beside]
+        elif len(set(map(tuple, awaits.values()))) == 1:
+            cause = next(iter(awaits.values()))
+        elif not awaits:  # a sleep that had just ended let its own `Cancelled` go on
             cause = met[0]
     return [_without_bare_sleep(cause), *symptoms, *raised_at, *met]
 

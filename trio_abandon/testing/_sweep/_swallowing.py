@@ -26,7 +26,7 @@ import trio
 from trio.lowlevel import current_task, in_trio_task
 
 from ..._cancel._token import is_cancellation
-from ..._util._frames import Frame
+from ..._util._frames import Frame, copy_frame, is_own
 from .._stacks import Stack, is_hidden, is_trusted, stack_of
 
 ################################################################
@@ -394,6 +394,21 @@ def _clause(ran: Stack) -> Frame:
     return ran[-1]
 
 
+def _cut_cleanup_short(cancelled: trio.Cancelled) -> bool:
+    """Whether it came at an await of the user's, in the cleanup after an earlier one.
+
+    A close does not count, since by Trio's rules that does its work even if cancelled.
+    """
+    if cancelled.__context__ is None or not any(_ours(cancelled.__context__)):
+        return False
+    callee = None
+    for frame, line in reversed(list(traceback.walk_tb(cancelled.__traceback__))):
+        if is_own(copy_frame(frame, line)):
+            return callee not in ("aclose", "aclose_forcefully", "__aexit__")
+        callee = frame.f_code.co_name
+    return False
+
+
 class SwallowAnalysis:
     """What the tracer's events add up to. It keeps no frame or exception alive."""
 
@@ -406,10 +421,12 @@ class SwallowAnalysis:
         self.delivered: bool = bool(trails)
         #: Each await that did, without repeats.
         self.raised_at: list[Stack] = []
-        #: The first such await in each task, by the task's `id`.
+        #: The one to blame in each task, by the task's `id`: the first that cut some
+        #: cleanup short, or else the first of all.
         self.raised_in: dict[int, Stack] = {}
         #: The type of each error that was being handled when one came, and where.
         self.erased: list[tuple[str, Stack]] = []
+        in_cleanup: dict[int, Stack] = {}
         for trail in trails:
             cancelled = trail.cancelled
             stack = []
@@ -417,11 +434,14 @@ class SwallowAnalysis:
                 stack = stack_of(traceback.walk_tb(cancelled.__traceback__))
             if stack:
                 self.raised_in.setdefault(id(trail.first_task), stack)
+                if _cut_cleanup_short(cancelled):
+                    in_cleanup.setdefault(id(trail.first_task), stack)
                 if stack not in self.raised_at:
                     self.raised_at.append(stack)
             context = cancelled.__context__
             if context is not None and not trail.gave_way and _is_a_loss(context):
                 self.erased.append((type(context).__name__, stack))
+        self.raised_in |= in_cleanup
         swallowed = [each for each in trails if each.is_swallowed()]
         if not finished:
             # A handler that is still at its cleanup may yet raise. It cannot once its
