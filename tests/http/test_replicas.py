@@ -202,6 +202,21 @@ async def test_a_replica_sits_out_if_posts_to_it_run_out_of_time(
     assert (client.seen.count(A), len(client.seen)) == (3, 30)
 
 
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_a_shared_deadline_puts_no_replica_out(fleet, autojump_clock, method):
+    async def handler(request, origin):
+        await trio.sleep(3)
+        return 200
+
+    client = fleet(handler)
+    with trio.move_on_after(2):
+        async with trio.open_nursery() as nursery:
+            for _ in range(30):
+                nursery.start_soon(client.request, method, "/")
+    assert rows(client, "failures") == [1, 1, 1]
+    assert all(rows(client, "healthy"))
+
+
 async def test_a_post_that_is_cancelled_early_is_not_held_against_its_replica(
     fleet, autojump_clock
 ):

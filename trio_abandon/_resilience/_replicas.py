@@ -95,7 +95,8 @@ class Replicas(Generic[TargetT]):
     A call that is cancelled starts no more attempts. It cancels those that are running
     and waits for them, and their targets then stop counting as busy. An attempt that
     had run for longer than the hedger's delay counts as a failure of its target, so
-    that a silent target comes to sit out. A younger one does not.
+    that a silent target comes to sit out. Such attempts count once if they ran side by
+    side, so cancelling a batch is one failure at most for each target.
 
     Args:
         targets: Any objects, such as clients, URLs or functions. At least one.
@@ -378,8 +379,11 @@ class _ReplicaCall(HedgedCall):
         super().close()
         # If any are undecided, the caller gave up. Without this, a silent target would
         # sit out only by losing to a hedge, which may not be sent, or be silent too.
+        # But a deadline that a batch shares cuts all its calls short, however well the
+        # target is. So of the attempts that ran side by side, only one counts.
+        overdue_after = min(self.delay, self._overdue_after)
         for lease in self._undecided.values():
-            if lease.age() > min(self.delay, self._overdue_after):
+            if lease.age() > overdue_after and not lease.saw_a_failure():
                 lease.failed()
         for lease in self._leases:
             if lease is not self._winner:
@@ -402,7 +406,12 @@ class _Lease:
         self.target: Any = replica.target
         self._roster = roster
         self._since = roster.now
+        self._failures_before = replica.failures
         self._released = False
+
+    def saw_a_failure(self) -> bool:
+        """Whether the target has failed another attempt since this one began."""
+        return self.replica.failures > self._failures_before
 
     def age(self) -> float:
         with lock:
