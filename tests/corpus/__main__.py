@@ -11,7 +11,15 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from .records import BUGS, CURRENT, OPEN_BUGS, SEEDS, kind_of, scenarios_of
+from .records import (
+    BUGS,
+    CURRENT,
+    DEFAULTS,
+    OPEN_BUGS,
+    kind_of,
+    module_of,
+    scenarios_of,
+)
 from .releases import Check, Release
 
 
@@ -24,14 +32,18 @@ def all_rows():
     for bug in BUGS:
         buggy, mended = (Release(bug.library, v) for v in (bug.buggy, bug.mended))
         if bug.missed_because is None:
-            yield Row("bug", Check(buggy, bug.scenario, bug.finding))
+            yield Row("bug", Check(buggy, bug.scenario, bug.finding, bug.search))
         else:
-            yield Row("bug, missed", Check(buggy, bug.scenario, None))
-        yield Row("mend", Check(mended, bug.scenario, None))
+            yield Row("bug, missed", Check(buggy, bug.scenario, None, bug.search))
+        if bug.search != DEFAULTS:
+            yield Row("bug, out of reach", Check(buggy, bug.scenario, None))
+        yield Row("mend", Check(mended, bug.scenario, None, bug.search))
+    searches = {(module_of(bug.library), bug.scenario): bug.search for bug in BUGS}
     for library, version in CURRENT.items():
         for scenario in scenarios_of(library):
             finding = OPEN_BUGS.get((library, scenario))
-            check = Check(Release(library, version), scenario, finding)
+            search = searches.get((module_of(library), scenario), DEFAULTS)
+            check = Check(Release(library, version), scenario, finding, search)
             yield Row("current, open bug" if finding else "current", check)
 
 
@@ -56,10 +68,11 @@ def run(checks):
 
 
 def print_table(rows, results):
-    lines = [("Library", "Release", "Scenario", "Role", "Expected", "Seeds")]
+    lines = [("Library", "Release", "Scenario", "Search", "Role", "Expected", "Is")]
     for role, check in rows:
         kind = kind_of(check.finding) if check.finding else "no bug"
-        lines.append((*check.release, check.scenario, role, kind, str(results[check])))
+        cells = *check.release, check.scenario, check.search, role, kind, results[check]
+        lines.append(tuple(map(str, cells)))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
@@ -68,7 +81,7 @@ def print_table(rows, results):
 def main():
     rows = chosen_rows()
     results = run(list(dict.fromkeys(row.check for row in rows)))
-    wrong = [check for check, result in results.items() if result.seeds != SEEDS]
+    wrong = [check for check, result in results.items() if not result.is_as_recorded]
     for check in wrong:
         print(*check.release, check.scenario, "should give", check.finding or "no bug")
         print(results[check].reports, end="\n\n")

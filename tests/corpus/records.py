@@ -8,8 +8,27 @@ import ast
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 SEEDS = 10
+
+
+class Search(NamedTuple):
+    """Options of the sweep."""
+
+    depth: int = 1
+    stalls: bool = False
+
+    def __str__(self):
+        options = [f"depth={self.depth}"] if self.depth > 1 else []
+        if self.stalls:
+            options.append("stalls=True")
+        return ", ".join(options) or "defaults"
+
+
+DEFAULTS = Search()
+STALLS = Search(stalls=True)
+DEEP = Search(depth=2, stalls=True)
 
 
 @dataclass(frozen=True)
@@ -17,12 +36,14 @@ class Bug:
     library: str
     buggy: str
     mended: str
-    #: What a cancellation did in the `buggy` release.
+    #: What went wrong in the `buggy` release.
     effect: str
     source: str
     scenario: str
     #: How the report must start, so that a failure for another reason does not count.
     finding: str
+    #: What finds it. If that is not the defaults, they must miss it.
+    search: Search = DEFAULTS
     missed_because: str | None = None
 
 
@@ -39,6 +60,7 @@ LEFT_DIRECTORY = failed("the directory was left behind")
 LOST_CONNECTION = failed("the pool has lost its connection")
 STILL_ACTIVE = failed("it is still active")
 SPARE_PERMITS = failed("semaphore released too many times", "ValueError")
+SENT_WHILE_CLOSING = failed("Event TextMessage(", "LocalProtocolError")
 
 BUGS = [
     Bug(
@@ -240,6 +262,86 @@ BUGS = [
         scenario="closing_keeps_the_error",
         finding=failed("the body's error was lost"),
     ),
+    Bug(
+        library="httpcore",
+        buggy="0.16.1",
+        mended="0.16.2",
+        effect="A request that came as another ended was given two connections",
+        source="the changelog of httpcore 1.0.9, #627",
+        scenario="request_meets_a_closing_response",
+        finding="[failed] the scenario failed: AssertionError",
+        search=STALLS,
+    ),
+    Bug(
+        library="httpcore",
+        buggy="0.17.0",
+        mended="0.17.1",
+        effect="A request timed out in an empty pool, and blocked it for ever",
+        source="the changelog of httpcore 1.0.9, #688",
+        scenario="pool_survives_its_timeout",
+        finding=LOST_CONNECTION,
+        search=STALLS,
+    ),
+    Bug(
+        library="hypercorn",
+        buggy="0.15.0",
+        mended="0.16.0",
+        effect="A WebSocket's `send()` raised wsproto's error as the client closed",
+        source="https://github.com/pgjones/hypercorn/issues/177, and the diff",
+        scenario="sending_meets_the_clients_close",
+        finding=failed("send() raised LocalProtocolError("),
+        search=STALLS,
+    ),
+    Bug(
+        library="mcp",
+        buggy="1.27.0",
+        mended="2.0.0",
+        effect="The server stopped answering if a request was cancelled as it finished",
+        source="https://github.com/modelcontextprotocol/python-sdk/issues/2610",
+        scenario="server_outlives_a_cancelled_request",
+        finding=failed("the server has stopped answering"),
+        search=DEEP,
+    ),
+    Bug(
+        library="sse-starlette",
+        buggy="1.6.5",
+        mended="1.8.1",
+        effect="A ping was sent after the end of the response",
+        source="https://github.com/sysid/sse-starlette/pull/55, and the diff",
+        scenario="nothing_follows_the_end",
+        finding=failed("a message was sent after the response had ended"),
+        search=STALLS,
+    ),
+    Bug(
+        library="trio-websocket",
+        buggy="0.10.0",
+        mended="0.10.1",
+        effect="`send_message()` raised wsproto's error as the peer closed",
+        source="CHANGELOG.md of trio-websocket, #175",
+        scenario="sending_meets_the_peers_close",
+        finding=SENT_WHILE_CLOSING,
+        search=STALLS,
+    ),
+    Bug(
+        library="trio-websocket",
+        buggy="0.10.1",
+        mended="0.10.2",
+        effect="`send_message()` raised wsproto's error as another task closed",
+        source="CHANGELOG.md of trio-websocket, #158",
+        scenario="sending_meets_our_own_close",
+        finding=SENT_WHILE_CLOSING,
+        search=STALLS,
+    ),
+    Bug(
+        library="trio-websocket",
+        buggy="0.10.3",
+        mended="0.10.4",
+        effect="`get_message()` hung if the peer hung up just after its close frame",
+        source="CHANGELOG.md of trio-websocket, under 0.10.4",
+        scenario="reader_learns_of_the_close",
+        finding=failed("get_message() hangs on a closed connection"),
+        search=STALLS,
+    ),
 ]
 
 #: Each scenario of a library is also swept on this release.
@@ -249,6 +351,8 @@ CURRENT = {
     "httpcore2": "2.18.2",
     "httpx": "0.29.0",
     "hypercorn": "0.18.0",
+    "mcp": "2.4.1",
+    "sse-starlette": "5.0.0",
     "tricycle": "0.4.1",
     "trio": "0.35.0",
     "trio-util": "0.8.0",

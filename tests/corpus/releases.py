@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import trio
 
-from .records import SEEDS
+from .records import DEFAULTS, Search
 
 ROOT = Path(__file__).parents[2]
 #: Real seconds for one scenario under all the seeds.
@@ -37,11 +37,13 @@ class Check(NamedTuple):
     scenario: str
     #: What the report's first line must contain, or None if there must be no bug.
     finding: str | None
+    search: Search = DEFAULTS
 
     def run(self, parent):
-        """Return the number of seeds that gave `finding`, and the sweeps' reports."""
+        """Return whether each sweep gave `finding`, and their reports."""
         command = [sys.executable, "-m", f"{__package__}.worker", *self.release]
         command += [self.scenario, "bug" if self.finding else "pass"]
+        command += [json.dumps(self.search)]
         path = self.release.folder(parent)
         env = {"PYTHONPATH": str(path), "CORPUS_LIBRARY": self.release.library}
         try:
@@ -54,11 +56,11 @@ class Check(NamedTuple):
                 timeout=PATIENCE,
             )
         except subprocess.TimeoutExpired:
-            return Result(0, f"No result after {PATIENCE} s.")
+            return Result(False, f"No result after {PATIENCE} s.")
         if worker.returncode:
-            return Result(0, worker.stderr)
+            return Result(False, worker.stderr)
         findings = json.loads(worker.stdout)
-        return Result(sum(map(self.is_expected, findings)), worker.stderr or "No bug.")
+        return Result(all(map(self.is_expected, findings)), worker.stderr or "No bug.")
 
     def is_expected(self, line):
         if line is None or self.finding is None:
@@ -67,8 +69,8 @@ class Check(NamedTuple):
 
 
 class Result(NamedTuple):
-    seeds: int
+    is_as_recorded: bool
     reports: str
 
     def __str__(self):
-        return f"{self.seeds}/{SEEDS}"
+        return "ok" if self.is_as_recorded else "WRONG"

@@ -4,7 +4,7 @@ import importlib.metadata
 
 import pytest
 
-from .records import BUGS, CURRENT, OPEN_BUGS, SEEDS, kind_of, scenarios_of
+from .records import BUGS, CURRENT, DEFAULTS, OPEN_BUGS, kind_of, scenarios_of
 from .releases import ROOT, Check, Release
 
 LOST = "[failed] the scenario failed: AssertionError: the item was lost"
@@ -17,10 +17,15 @@ def test_every_record_names_a_scenario():
 
 def test_the_manual_lists_every_bug():
     manual = (ROOT / "docs/corpus.md").read_text(encoding="utf-8")
-    table = manual.partition("| Library | Bug in |")[2].partition("\n\n")[0]
-    assert table.splitlines()[2:] == [
+    tables = manual.split("| Library | Bug in |")[1:]
+    rows = [row for each in tables for row in each.split("\n\n")[0].splitlines()[2:]]
+
+    def how_found(bug):
+        return kind_of(bug.finding) if bug.search == DEFAULTS else bug.search
+
+    assert rows == [
         f"| {bug.library} | {bug.buggy} | {bug.mended} | {bug.effect}"
-        f" | {bug.missed_because or f'`{kind_of(bug.finding)}`'} |"
+        f" | {bug.missed_because or f'`{how_found(bug)}`'} |"
         for bug in BUGS
     ]
 
@@ -43,9 +48,9 @@ def test_only_the_recorded_finding_counts(recorded, found, counts):
 
 @pytest.mark.slow
 def test_a_release_that_is_not_installed_does_not_pass(tmp_path):
-    def seeds_passed(version):
+    def passes(version):
         check = Check(Release("trio", version), "file_is_closed", None)
-        return check.run(tmp_path).seeds
+        return check.run(tmp_path).is_as_recorded
 
-    assert seeds_passed(importlib.metadata.version("trio")) == SEEDS
-    assert seeds_passed("0.1.0") == 0
+    assert passes(importlib.metadata.version("trio"))
+    assert not passes("0.1.0")

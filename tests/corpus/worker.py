@@ -10,7 +10,7 @@ import trio
 from trio_abandon.testing import CancellationBug, sweep_cancellation
 
 from . import open_bugs
-from .records import CURRENT, OPEN_BUGS, SEEDS, module_of
+from .records import CURRENT, DEFAULTS, OPEN_BUGS, SEEDS, Search, module_of
 
 
 def finding(scenario, **options):
@@ -25,17 +25,20 @@ def finding(scenario, **options):
     return None
 
 
-def main(library, version, name, expected):
+def main(library, version, name, expected, search):
     if (found := importlib.metadata.version(library)) != version:
         raise RuntimeError(f"{library} {found} is on the path, and not {version}")
     is_open = version == CURRENT[library] and (library, name) in OPEN_BUGS
     if is_open and not trio.run(getattr(open_bugs, name)):
         raise RuntimeError("the bug does not show without a sweep")
     scenario = getattr(importlib.import_module(module_of(library)), name)
-    if expected == "bug":
+    search = Search(*json.loads(search))
+    if search != DEFAULTS:  # these take long, and the search needs no luck
+        findings = [finding(scenario, **search._asdict())]
+    elif expected == "bug":
         findings = [finding(scenario, seed=seed) for seed in range(SEEDS)]
     else:  # the same runs, without repeating those that no seed changes
-        findings = [finding(scenario, schedules=SEEDS)] * SEEDS
+        findings = [finding(scenario, schedules=SEEDS)]
     print(json.dumps(findings))
 
 

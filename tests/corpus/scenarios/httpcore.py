@@ -2,12 +2,15 @@
 
 import importlib
 import os
+from contextlib import suppress
 
 import trio
 
 from ..peers import HOST, answer_http, answer_http2, serving, tls_contexts
 
 httpcore = importlib.import_module(os.environ["CORPUS_LIBRARY"])
+
+URL = f"http://{HOST}"
 
 
 def open_pool(**options):
@@ -90,3 +93,47 @@ async def handshake_closes_its_socket(trial):
         with trial.cancellable():
             secure = await stream.start_tls(client_context, HOST)
             await secure.aclose()
+
+
+class Wire:
+    """A network in memory, whose server answers each request with "ok"."""
+
+    async def connect_tcp(self, *address, **options):
+        return self
+
+    async def write(self, data, timeout=None):
+        pass
+
+    async def read(self, size, timeout=None):
+        await trio.sleep(1)
+        return b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
+
+    async def aclose(self):
+        pass
+
+    def get_extra_info(self, name):
+        return None
+
+
+# The next two shield their work, since releases of their time had other bugs that any
+# cancellation shows.
+
+
+async def pool_survives_its_timeout(trial):
+    async with open_pool(max_connections=1, network_backend=Wire()) as pool:
+        with trial.cancellable(), trio.CancelScope(shield=True):
+            with suppress(httpcore.PoolTimeout):
+                await pool.request("GET", URL, extensions={"timeout": {"pool": 5}})
+        await assert_usable(pool, URL)
+
+
+async def request_meets_a_closing_response(trial):
+    async def request_after(seconds):
+        await trio.sleep(seconds)
+        await pool.request("GET", URL)
+
+    pool = open_pool(network_backend=Wire())
+    with trial.cancellable(), trio.CancelScope(shield=True):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(request_after, 0)
+            nursery.start_soon(request_after, 1.1)
