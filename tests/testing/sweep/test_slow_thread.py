@@ -98,3 +98,24 @@ def test_a_task_that_polls_for_the_call_is_no_endless_loop():
             await trio.sleep(1)
 
     assert sweep(scenario, slow_threads=True, only=4).points == 1
+
+
+def test_a_later_call_overtakes_the_slow_one():
+    async def scenario(trial):
+        def write(value):
+            time.sleep(0)
+            written.append(value)
+
+        written = []
+        with trio.move_on_after(1):
+            await to_thread.run_sync(write, "old")
+        await to_thread.run_sync(write, "new")
+        await to_thread.wait_abandoned_done()
+        orders.append(written)
+        with trial.cancellable():
+            await trio.sleep(1)
+
+    for _ in range(10):
+        orders = []
+        sweep(scenario, slow_threads=True)
+        assert orders.count(["new", "old"]) == 1

@@ -373,7 +373,7 @@ class Run(trio.abc.Instrument):
         if self.resources.objects:
             self.resources.close_lost()
         for slow in self._slow_threads:
-            slow.on_idle()
+            slow.on_idle(self._workers)
         if self._given_up or self._clock.on_idle(timeout):
             self._park("every task is blocked, and no deadline is left")
 

@@ -295,11 +295,13 @@ class SlowThread:
             self._call = current.call
             self._gate()
 
-    def on_idle(self) -> None:
+    def on_idle(self, workers: Workers) -> None:
         """Let the call go once the tasks have answered a timer, or if there is none."""
-        call = self._call
-        if call and call.owes_interrupt() and time.monotonic() < self._give_up_at:
-            return  # a hook that loses the race with its worker never runs
+        if time.monotonic() < self._give_up_at:
+            if self._call and self._call.owes_interrupt():
+                return  # a hook that loses the race with its worker never runs
+            if any(workers.busy()):
+                return  # the answer may be a retry, which is to overtake this call
         left = trio.lowlevel.current_statistics().seconds_to_next_deadline
         if left == math.inf or (left > 0 and trio.current_time() > self._started_at):
             self.release()
