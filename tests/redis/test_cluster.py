@@ -9,6 +9,7 @@ import redis
 import trio
 
 from trio_abandon import RateLimited
+from trio_abandon._redis import _server
 from trio_abandon.redis import SharedRateLimiter, open_shared_tokens
 
 from ..helpers import PATIENCE
@@ -116,3 +117,19 @@ async def test_no_cancel_is_lost_even_when_a_node_restarts(nodes, clients):
         await trio.to_thread.run_sync(wait_until_formed, nodes)
         await cancel_all("after")
     assert_every_node_has(nodes, "*cancel:*")
+
+
+async def test_a_cancel_whose_message_the_nodes_drop_is_not_lost(
+    clients, key, monkeypatch
+):
+    monkeypatch.setattr(_server, "HEARTBEAT", 0.5)
+    async with open_shared_tokens(clients[0], key) as tokens:
+        for name in ["first", "second"]:
+            async with tokens.open(name) as token:
+                # What a cancel leaves if the link to the subscriber's node is down.
+                await clients[1].set(
+                    f"trio_abandon:1:{{cancel:{key}}}:{name}",
+                    '{"reason": "unheard", "id": "0"}',
+                )
+                with trio.fail_after(PATIENCE):
+                    assert await token.wait_cancelled() == "unheard"

@@ -137,7 +137,8 @@ class Subscription:
     """Listens to one channel, and subscribes again whenever it is cut off.
 
     Redis keeps no message for a subscriber that is away. So each time that it has
-    subscribed, it calls ``catch_up``, which must find out what was missed.
+    subscribed, it calls ``catch_up``, which must find out what was missed. With
+    ``recheck``, it does so at every heartbeat too.
 
     It has a connection of its own, outside the client's pool. coredis's ``pubsub()``
     holds one of the pool's, so that a small pool starves. In coredis 6.9 it also loses
@@ -150,11 +151,14 @@ class Subscription:
         channel: str,
         on_message: Callable[[bytes], None],
         catch_up: Callable[[], Awaitable[None]],
+        *,
+        recheck: bool = False,
     ) -> None:
         self._client = client
         self._channel = channel
         self._on_message = on_message
         self._catch_up = catch_up
+        self._recheck = recheck
         self._first_try_ended = trio.Event()
         self._error: Exception | None = None  # why it is cut off, if it is
 
@@ -213,6 +217,9 @@ class Subscription:
             await self._catch_up()
             self._error = None
             self._first_try_ended.set()
+            while self._recheck:
+                await trio.sleep(HEARTBEAT)
+                await self._catch_up()
 
     async def _read(self, connection: coredis.BaseConnection) -> None:
         async with aclosing(connection.push_messages) as pushes:

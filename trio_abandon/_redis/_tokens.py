@@ -78,8 +78,15 @@ async def open_shared_tokens(
             opens later sees it, and so does a process that was cut off.
     """
     tokens = SharedTokens(client, prefix, remember)
+    # On a cluster, the node that stores a cancel passes its message on to ours. If the
+    # link between them is down, the message is dropped while our own connection stays
+    # healthy, and nothing tells us. Only reading the copies again finds that cancel.
     subscription = Subscription(
-        client, tokens._channel, tokens._on_message, tokens._catch_up
+        client,
+        tokens._channel,
+        tokens._on_message,
+        tokens._catch_up,
+        recheck=isinstance(client, coredis.RedisCluster),
     )
     task = BackgroundTask("open_shared_tokens", shield=True)
     await task.start(subscription.run)
