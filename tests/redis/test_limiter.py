@@ -404,11 +404,11 @@ async def test_keys_and_names_stay_data(client, key):
         "'\"]]\r\n\0",
         "é",
         "\ud800",
+        "self",
     ]
-    for text in texts:
-        name = text.replace("\ud800", "self")
+    for name in texts:
         limiter = SharedRateLimiter(
-            client, key + text, NEVER, burst=2, max_wait=0, also={name: (NEVER, 5)}
+            client, key + name, NEVER, burst=2, max_wait=0, also={name: (NEVER, 5)}
         )
         await limiter.acquire(**{name: 5})
         with pytest.raises(RateLimited):

@@ -40,6 +40,13 @@ _INBOXES = f"{NAMESPACE}:wake:"
 # Seconds for which the server remembers a call, so as to know a retry of it.
 _RECEIPT_LIFE = 30
 
+# Lua's parser takes any bytes in a string, but refuses the escape of a lone surrogate.
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+
+
+def _to_json(value: object) -> bytes:
+    return _ENCODER.encode(value).encode(errors="surrogatepass")
+
 
 class _Alarm:
     """When a waiter should ask the server again. A message can move it either way."""
@@ -184,7 +191,7 @@ class SharedRateLimiter:
         if self._limits.longest_wait != math.inf:
             settings["max_wait"] = max_wait
             settings["longest_wait"] = self._limits.longest_wait
-        self._settings = json.dumps(settings)
+        self._settings = _to_json(settings)
         self._leaving: dict[str, Costs] = {}  # cancelled calls, by id
         self._leaving_lock = trio.Lock()
 
@@ -263,7 +270,7 @@ class SharedRateLimiter:
     async def _call(
         self, action: str, *, linger: bool = False, **arguments: object
     ) -> list[Any]:
-        call = json.dumps({"action": action, **arguments})
+        call = _to_json({"action": action, **arguments})
         return await _SCRIPT.run(
             self._client, self._keys, self._settings, call, linger=linger
         )

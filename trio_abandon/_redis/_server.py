@@ -116,7 +116,7 @@ class Script:
         self,
         client: Client,
         keys: Sequence[str],
-        *args: str | int,
+        *args: str | bytes | int,
         linger: bool = False,
     ) -> list[Any]:
         """Return the script's list. The client picks `str` or `bytes` for its strings.
