@@ -525,8 +525,14 @@ async def _close(source: object) -> None:
             result = close()
             if inspect.isawaitable(result):
                 await result
-        except* GeneratorExit:
-            pass  # a nursery in a generator wraps the exception that closes it
+        except GeneratorExit:
+            pass
+        except BaseExceptionGroup as group:
+            # A nursery in a generator wraps the exception that closes it. `except*`
+            # would do, but PyPy 7.3 fails in it on a group of `BaseException`.
+            _, rest = group.split(GeneratorExit)
+            if rest is not None:
+                raise_as_is(rest)
 
 
 def _close_method(source: object) -> Callable[[], object] | None:
