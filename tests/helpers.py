@@ -1,5 +1,6 @@
 """Small tools that tests in several folders share."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -13,6 +14,8 @@ ROOT = Path(__file__).parent.parent
 
 #: Real seconds that a test waits for something that should happen at once.
 PATIENCE = 30
+
+IS_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 

@@ -18,15 +18,29 @@ def run(*command, **options):
     subprocess.run(command, check=True, stdin=subprocess.DEVNULL, **options)
 
 
-def create_python(home):
+def create_environment(prefix, *arguments):
     run(
-        *["micromamba", "create", "--yes", "--quiet", "--prefix", home],
-        *["--platform", "win-64", "--channel", "conda-forge", f"python={VERSION}"],
+        *["micromamba", "create", "--yes", "--quiet", "--prefix", prefix],
+        *["--channel", "conda-forge", *arguments],
     )
+
+
+def create_python(home):
+    create_environment(home, "--platform", "win-64", f"python={VERSION}")
     # micromamba puts pip here, as on Linux, and Wine would take this for `Lib`.
     shutil.rmtree(home / "lib")
     # `platform` asks WMI for the version, which Wine 8 cannot answer.
     (home / "DLLs/_wmi.pyd").unlink()
+    # Compiled Rust, as in cryptography and pydantic, takes its random bytes from a
+    # library that Wine 8 lacks. This one passes the call on to an older function.
+    linker = home.parent / "linker"
+    create_environment(linker, "lld")
+    run(
+        *[linker / "bin/lld-link", "/dll", "/noentry", "/noimplib", "/machine:x64"],
+        "/export:ProcessPrng=advapi32.SystemFunction036",
+        f"/out:{home}/bcryptprimitives.dll",
+        home / "libs/python3.lib",  # it wants an input, and takes nothing from this
+    )
 
 
 def install_project(home):

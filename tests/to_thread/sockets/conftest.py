@@ -2,6 +2,7 @@ import contextlib
 import ssl
 
 import pytest
+import trustme
 
 from trio_abandon.to_thread._sockets import _linux, _watch
 
@@ -36,7 +37,6 @@ def no_proc(monkeypatch):
 
 def make_tls(folder, protocol):
     """The server's context, the client's, and the file that the client trusts."""
-    trustme = pytest.importorskip("trustme", exc_type=ImportError)
     ca, path = trustme.CA(), str(folder / "ca.pem")
     server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     ca.issue_cert("127.0.0.1").configure_cert(server)

@@ -1,7 +1,6 @@
 """What becomes of each kind of socket call, with no help from /proc."""
 
 import contextlib
-import ctypes
 import socket
 import struct
 import sys
@@ -16,7 +15,7 @@ import trio
 from trio_abandon import CancelToken, cancel_reason, is_cancellation, to_thread
 from trio_abandon.to_thread._sockets import _watch
 
-from ...helpers import PATIENCE, logged, posix_only
+from ...helpers import IS_WINE, PATIENCE, logged, posix_only
 from ..tools import Gate, abandon, counts, no_threads, settle, wait_for
 from .tools import (
     after_abandonment,
@@ -36,7 +35,6 @@ from .tools import (
 pytestmark = pytest.mark.usefixtures("no_proc", "impatient")
 
 FLOOD = 1 << 24
-IS_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 counts_references = pytest.mark.skipif(
     sys.implementation.name != "cpython", reason="needs a prompt finalizer"
 )

@@ -16,7 +16,7 @@ import pytest
 import trio
 import trio.testing
 
-from tests.helpers import PATIENCE, posix_only
+from tests.helpers import IS_WINE, PATIENCE, posix_only
 from trio_abandon import to_thread
 from trio_abandon.to_thread import wrap_reader, wrap_writer
 from trio_abandon.to_thread._streams import _files
@@ -69,7 +69,10 @@ def connect(request):
     return connect
 
 
-async def test_trios_own_checks(connect):
+async def test_trios_own_checks(connect, request):
+    if IS_WINE and "socket" in request.node.name:
+        pytest.skip("under Wine, a peer's close may not wake a blocked send")
+
     async def make():
         return connect()
 
@@ -166,9 +169,7 @@ async def test_kill_frees_the_worker_and_its_eof_is_not_seen():
             await reader.receive_some()
 
 
-@pytest.mark.skipif(
-    sys.platform == "win32", reason="under Wine, a shutdown wakes nothing"
-)
+@pytest.mark.skipif(IS_WINE, reason="under Wine, a shutdown wakes nothing")
 async def test_shutdown_frees_a_stuck_writer():
     ours, theirs = socket.socketpair()
     with ours, theirs:

@@ -7,6 +7,7 @@ import threading
 
 import pytest
 import trio
+import trustme
 
 from tests.helpers import PATIENCE, posix_only
 from trio_abandon.to_thread import wrap_reader, wrap_writer
@@ -34,9 +35,6 @@ async def test_a_serial_port(timeout):
 
 @pytest.fixture(scope="module")
 def contexts():
-    # Under Wine it is installed, but its compiled part does not load.
-    trustme = pytest.importorskip("trustme", exc_type=ImportError)
-
     authority = trustme.CA()
     server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
