@@ -18,6 +18,7 @@ PATIENCE = 30
 IS_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+needs_resets = pytest.mark.skipif(IS_WINE, reason="Wine shows a reset as a clean end")
 
 
 class Problems(Exception):

@@ -58,6 +58,11 @@ def install_project(home):
             b"WSAIoctls.SIO_BSP_HANDLE_SELECT", b"WSAIoctls.SIO_BASE_HANDLE"
         )
     )
+    # Anthropic's SDK sets these options wherever Python has them. Wine 8 refuses them.
+    (packages / "sitecustomize.py").write_text(
+        "import socket\n"
+        "del socket.TCP_KEEPCNT, socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL\n"
+    )
 
 
 def main(folder, arguments):

@@ -21,7 +21,7 @@ from trio.testing import wait_all_tasks_blocked
 from trio_abandon import CancelToken
 from trio_abandon.asgi import CancelMiddleware, current_token
 
-from ..helpers import posix_only
+from ..helpers import needs_resets, posix_only
 from . import apps
 from .exchange import Exchange, body, start
 from .serving import ON_HYPERCORN, client, connect, serving, with_lifespan
@@ -132,7 +132,9 @@ def place(export, where):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("event", ["timeout", "shutdown"])
-@pytest.mark.parametrize("version", ["1.0", "1.1", "2"])
+@pytest.mark.parametrize(
+    "version", [pytest.param("1.0", marks=needs_resets), "1.1", "2"]
+)
 @pytest.mark.parametrize(
     ("where", "expected"),
     [
@@ -172,6 +174,7 @@ async def test_hang_up_under_a_base_middleware_is_no_error(clock, version):
 
 
 @pytest.mark.slow
+@needs_resets
 async def test_http10_over_tls(clock, tmp_path):
     authority, context = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(context)
@@ -200,6 +203,7 @@ async def test_http10_on_a_unix_socket_has_no_reset(
     assert got == (PART if states_length else WHOLE)
 
 
+@needs_resets
 async def test_http10_response_that_the_app_leaves_unfinished_is_reset():
     async def app(scope, receive, send):
         await send(start())

@@ -75,7 +75,9 @@ class Trial:
     async def clean_up(self):
         await self.pause(*MOMENTS)
         if self.kind == "file":
-            await trio.Path(self.path).unlink()
+            # Quart may be reading it still, and Windows deletes no open file.
+            with suppress(PermissionError):
+                await trio.Path(self.path).unlink()
         elif self.kind == "relay":
             await self.upstream.aclose()
         self.done.add("cleaned up")

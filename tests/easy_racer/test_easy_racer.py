@@ -11,7 +11,7 @@ import trio
 
 from trio_abandon import as_completed, hedge, open_scope, race, to_thread
 
-from ..helpers import ROOT
+from ..helpers import IS_WINE, ROOT
 from . import load
 
 pytestmark = pytest.mark.slow  # its server keeps real time
@@ -69,6 +69,7 @@ async def test_2_one_connection_is_dropped(get):
     assert await race(request, request) == "right"
 
 
+@pytest.mark.skipif(IS_WINE, reason="under Wine, `accept` fails in such a crowd")
 async def test_3_race_ten_thousand(port, enough_files):
     if not enough_files:
         pytest.skip(f"needs {FILES} open files")

@@ -73,11 +73,11 @@ def test_one_schedule_can_miss_what_many_or_a_deeper_search_find():
 
 
 @pytest.mark.slow
-def test_twenty_processes_give_one_report(found):
+@pytest.mark.parametrize("hash_seed", range(20))
+def test_every_process_gives_the_same_report(found, hash_seed):
     names = ["needs_a_particular_order", "bug_in_a_child_task"]
-    for hash_seed in range(20):
-        env = os.environ | {"PYTHONHASHSEED": str(hash_seed)}
-        assert reports(*names, env=env) == {name: found[name] for name in names}
+    env = os.environ | {"PYTHONHASHSEED": str(hash_seed)}
+    assert reports(*names, env=env) == {name: found[name] for name in names}
 
 
 @pytest.mark.parametrize("core", ["ctrace", "pytrace", "sysmon"])

@@ -15,7 +15,7 @@ import trio
 from trio_abandon import CancelToken, cancel_reason, is_cancellation, to_thread
 from trio_abandon.to_thread._sockets import _watch
 
-from ...helpers import IS_WINE, PATIENCE, logged, posix_only
+from ...helpers import PATIENCE, logged, needs_resets, posix_only
 from ..tools import Gate, abandon, counts, no_threads, settle, wait_for
 from .tools import (
     after_abandonment,
@@ -119,7 +119,7 @@ def test_a_connect_is_interrupted_and_its_socket_closed(name, timeout, server):
     assert sock.fileno() == -1
 
 
-@pytest.mark.skipif(IS_WINE, reason="Wine shows a reset as a clean end")
+@needs_resets
 def test_a_peer_does_not_take_a_cut_upload_for_a_whole_one(server):
     ours, peer = server.pair()
 
@@ -161,7 +161,7 @@ def copy_with_no_cleanup(source, sock):
     sock.close()
 
 
-@pytest.mark.skipif(IS_WINE, reason="Wine shows a reset as a clean end")
+@needs_resets
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize(
     "copy",
@@ -214,7 +214,7 @@ def test_an_upload_that_the_cleanup_begins_ends_cleanly(opened_by, server):
     assert [peer.recv(1), peer.recv(1)] == [b"x", b""]
 
 
-@pytest.mark.skipif(IS_WINE, reason="Wine shows a reset as a clean end")
+@needs_resets
 def test_unless_the_cleanup_runs_out_of_time(server, monkeypatch):
     monkeypatch.setattr(_watch, "CLEANUP_TIME", PATIENCE)
     (first, _), (second, _) = server.pair(), server.pair()

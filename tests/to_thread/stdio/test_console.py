@@ -31,11 +31,9 @@ async def until_taken():
         assert kernel32.GetNumberOfConsoleInputEvents(handle, ctypes.byref(waiting))
 
 async def time_out():
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(to_thread.input)
-        while not to_thread.statistics().running:
-            await trio.sleep(0.01)
-        nursery.cancel_scope.cancel()
+    while not any("stdin" in call.name for call in to_thread.abandoned_calls()):
+        with trio.move_on_after(0.05):
+            await to_thread.input()
 """
 
 STALE = {
