@@ -61,7 +61,9 @@ def install_project(home):
     # Anthropic's SDK sets these options wherever Python has them. Wine 8 refuses them.
     (packages / "sitecustomize.py").write_text(
         "import socket\n"
-        "del socket.TCP_KEEPCNT, socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL\n"
+        "for name in 'TCP_KEEPCNT', 'TCP_KEEPIDLE', 'TCP_KEEPINTVL':\n"
+        "    delattr(socket, name)\n"
+        "    socket.__all__.remove(name)\n"
     )
 
 
