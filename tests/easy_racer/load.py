@@ -1,10 +1,11 @@
 """This process's CPU load, measured so that other processes do not change it."""
 
 import contextlib
+import sys
 import time
 from pathlib import Path
 
-AVAILABLE = Path("/proc/self/schedstat").exists()
+AVAILABLE = sys.platform == "linux" and Path("/proc/self/schedstat").exists()
 
 
 class LoadMeter:
