@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest_trio.plugin
 import trio
 
 from trio_abandon.testing._sweep import _threads
@@ -168,3 +169,9 @@ def test_pytests_setup_of_fixtures(request):
         assert hasattr(owner, name), message
     teardown = item.session._setupstate.teardown_exact
     assert list(inspect.signature(teardown).parameters) == ["nextitem"], message
+
+
+def test_pytest_trios_record_of_a_fixtures_users():
+    message = "pytest-trio has changed how a fixture waits: see _swept_test.py"
+    fixture = pytest_trio.plugin.TrioFixture("fixture", trio.sleep_forever, {})
+    assert getattr(fixture, "user_done_events", None) == set(), message
