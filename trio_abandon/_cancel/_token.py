@@ -630,7 +630,9 @@ class Bridge:
     def __init__(
         self, token: CancelToken, grace: float, fail: bool, ancestors: bool = False
     ) -> None:
-        check_number("grace", grace)
+        # Checking the default would add about 5% to the cost of a block.
+        if type(grace) is not int or grace != 0:
+            check_number("grace", grace)
         self._token = token
         self._grace = grace
         self._fail = fail

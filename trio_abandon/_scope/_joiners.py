@@ -42,6 +42,8 @@ def as_tuple(tolerate: Tolerate) -> tuple[type[Exception], ...]:
 
 
 def check_tolerate(tolerate: Tolerate) -> None:
+    if tolerate is Exception:  # the default
+        return
     for kind in as_tuple(tolerate):
         if not (isinstance(kind, type) and issubclass(kind, Exception)):
             raise TypeError(
