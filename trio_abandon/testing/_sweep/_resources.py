@@ -307,6 +307,10 @@ class Resources:
             ):
                 process.close()
             process.value = None  # which lets go of its pipes
+        if self._processes:
+            # Without a GIL, that takes a collection for the `Popen`, and one for them.
+            gc.collect(0)
+            gc.collect(0)
         self._processes.clear()
         self.close_lost()
         return leaks
