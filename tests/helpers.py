@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 #: Real seconds that a test waits for something that should happen at once.
 PATIENCE = 30
 
+HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 IS_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")

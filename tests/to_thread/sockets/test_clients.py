@@ -19,10 +19,10 @@ import trio
 from trio_abandon import to_thread
 from trio_abandon.to_thread._sockets._linux import CAN_LOOK
 
-from ...helpers import PATIENCE
+from ...helpers import HAS_GIL, PATIENCE
 from ..tools import counts, settle, until, wait_for
 from .backends import Echo, Http2, Json, MySql, model_server, relay, running
-from .tools import HAS_GIL, answer, blocked, cancel_in_vain, read_request, watched
+from .tools import answer, blocked, cancel_in_vain, read_request, watched
 
 
 def raw_socket(port, ca):

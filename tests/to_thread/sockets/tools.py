@@ -16,8 +16,6 @@ from trio_abandon.to_thread._sockets import _linux, _watch
 from ...helpers import PATIENCE
 from ..tools import Gate, settle, wait_for
 
-HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
-
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 needs_proc = pytest.mark.skipif(not _linux.CAN_LOOK, reason="needs CPython on Linux")
 

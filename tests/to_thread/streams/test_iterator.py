@@ -7,7 +7,7 @@ import pytest
 import trio
 from trio.testing import assert_checkpoints
 
-from tests.helpers import PATIENCE, logged
+from tests.helpers import HAS_GIL, PATIENCE, logged
 from trio_abandon import CancelToken, ScopedValue, TokenCancelled, to_thread
 from trio_abandon.to_thread import wrap_iterator
 from trio_abandon.to_thread._streams import _iterator
@@ -213,6 +213,7 @@ async def test_a_generator_that_has_run_out_gives_its_thread_back_unasked(held):
 
 
 @cpython_only
+@pytest.mark.skipif(not HAS_GIL, reason="an object is freed by the thread that made it")
 @pytest.mark.parametrize("in_a_step", [False, True])
 async def test_a_dropped_generator_ends_on_its_own_thread(in_a_step, held):
     source, threads, user = Steered(1), [], contextvars.ContextVar("user")
