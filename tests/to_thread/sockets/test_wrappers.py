@@ -163,3 +163,29 @@ def test_a_process_that_may_no_longer_read_its_own_threads():
         print(is_freed())
     os.seteuid(os.getuid())  # coverage has a file to write
     """) == ["True"]
+
+
+def test_ctrl_c_in_a_sockets_finalizer_is_not_lost():
+    done = run_script("""
+        import gc, signal, socket, trio
+        from trio_abandon import to_thread
+
+        def finalize(sock):
+            signal.raise_signal(signal.SIGINT)
+
+        async def main():
+            sock = socket.socket()
+            sock.close()
+            socket.socket.__del__ = finalize
+            await to_thread.run_sync(int, interrupt_sockets=True)
+            try:
+                del sock
+                gc.collect()
+                await trio.lowlevel.checkpoint()
+            except KeyboardInterrupt:
+                print("interrupted")
+            del socket.socket.__del__
+
+        trio.run(main)
+    """)
+    assert (done.stdout, done.stderr) == ("interrupted\n", "")

@@ -16,6 +16,8 @@ from collections.abc import Callable
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
+from trio.lowlevel import enable_ki_protection
+
 
 class Kind(enum.Enum):
     """What a method waits for, or how it ends the connection."""
@@ -91,7 +93,10 @@ def wrap_methods() -> None:
         # `functools.wraps` and wrapt both show the mark through a wrapper of theirs.
         if getattr(method, "_is_interruptible", None) is not True:
             method = inspect.getattr_static(owner, name)
-            setattr(owner, name, _wrap(method, kind, flags_at))
+            wrapper = _wrap(method, kind, flags_at)
+            if name == "__del__":
+                wrapper = _holding_off_ctrl_c(wrapper)
+            setattr(owner, name, wrapper)
 
 
 def _wrap(method: Any, kind: Kind, flags_at: int | None) -> Callable[..., Any]:
@@ -125,6 +130,21 @@ def _wrap(method: Any, kind: Kind, flags_at: int | None) -> Callable[..., Any]:
 
     vars(wrapper)["_is_interruptible"] = True
     return wrapper
+
+
+def _holding_off_ctrl_c(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Python drops what a finalizer raises, so have Trio raise a Ctrl-C after it.
+
+    The socket's own finalizer is C code, in which none can land. The other wrappers
+    stay open to Ctrl-C, since their calls may block.
+    """
+
+    @functools.wraps(wrapper)
+    @enable_ki_protection
+    def finalize(sock: socket.socket) -> None:
+        wrapper(sock)
+
+    return finalize
 
 
 def _call_as_attribute(
