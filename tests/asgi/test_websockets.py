@@ -188,8 +188,9 @@ async def test_1012_gets_out_while_the_server_stops_too(clock, version, release)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("framework", apps.FRAMEWORKS)
+@pytest.mark.parametrize("framework", [apps.starlette, apps.fastapi])
 async def test_client_that_floods_is_held_back(framework, release):
+    """Not Quart: since 0.23 it takes every message into a queue with no bound."""
     probe, shutdown, sent = apps.Probe(release), CancelToken(), 0
 
     async def flood():

@@ -456,10 +456,18 @@ def test_ctrl_c_at_any_step_leaves_nothing():
 REUSE = """
     import os, signal, subprocess, sys, time, trio, trio_abandon
 
-    def stranger(number):
-        '''It asks for `number`, leads a session, and has a child in another group.'''
+    def ask_for(number):
         with open("/proc/sys/kernel/ns_last_pid", "w") as file:
             file.write(str(number - 1))
+
+    def is_free(number):
+        ask_for(number)
+        with subprocess.Popen(["true"]) as child:
+            return child.pid == number
+
+    def stranger(number):
+        '''It asks for `number`, leads a session, and has a child in another group.'''
+        ask_for(number)
         child = subprocess.Popen(
             ["bash", "-c", "set -m; sleep 150 & echo $!; " + sys.argv[2]],
             start_new_session=True, stdout=subprocess.PIPE,
@@ -474,6 +482,9 @@ REUSE = """
             while process.returncode is None:  # with no checkpoint
                 time.sleep(0.01)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            # The kernel reports an end a moment before it frees the number.
+            while sys.argv[1] == "ignored" and not is_free(process.pid):
+                time.sleep(0.01)
             leader, child = stranger(process.pid)
             if sys.argv[2] == "exit":
                 leader.wait()

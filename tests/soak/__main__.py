@@ -24,6 +24,7 @@ import trio
 from trio_abandon import CancelToken, to_thread
 from trio_abandon.redis import SharedRateLimiter, open_shared_tokens
 
+from ..helpers import HAS_GIL
 from ..servers import running_redis
 from .backend import backend
 from .cancellers import by_signal, by_task, by_thread
@@ -33,7 +34,9 @@ from .processes import forking, in_thread, under_ctrl_c
 
 CLIENTS = 16
 HANG = 60  # seconds that one operation may take
-SPARE_BLOCKS = 3000  # of memory: caches, and tables that keep their largest size
+# Of memory: caches, and tables that keep their largest size. Without a GIL, about
+# 8,000 stay, however long the run.
+SPARE_BLOCKS = 3000 if HAS_GIL else 12_000
 
 
 async def drive(client, count, cancel_later, tally):

@@ -30,7 +30,7 @@ import requests
 from trio_abandon import to_thread
 from trio_abandon.to_thread._sockets import _watch
 
-from ...helpers import PATIENCE
+from ...helpers import HAS_GIL, PATIENCE
 from ..tools import settle, wait_for
 from .backends import Http2, Json, running
 from .tools import blocked, fill_backlog, is_asleep, needs_proc
@@ -208,6 +208,8 @@ def with_httpx(port, ca, **options):
 def with_http2(port, ca):
     # httpcore's threads share one h2 state machine with no lock around it. A switch of
     # threads inside that garbles the connection, with or without the option.
+    if not HAS_GIL:
+        pytest.skip("httpcore's HTTP/2 is not safe for threads without a GIL")
     interval = sys.getswitchinterval()
     sys.setswitchinterval(PATIENCE)
     try:
