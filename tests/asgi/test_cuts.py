@@ -125,8 +125,10 @@ def place(export, where):
         "under gzip": added(Middleware(GZipMiddleware)),
         "under one that ends it": with_lifespan(ends_what_is_left_open(wrapped)),
         "mounted": CancelMiddleware(Starlette(routes=[Mount("", wrapped)])),
-        "under a base middleware": added(Middleware(BaseHTTPMiddleware, pass_on)),
-        "under a cache": added(Middleware(BaseHTTPMiddleware, collect)),
+        "under a base middleware": added(
+            Middleware(BaseHTTPMiddleware, dispatch=pass_on)
+        ),
+        "under a cache": added(Middleware(BaseHTTPMiddleware, dispatch=collect)),
     }[where]
 
 
@@ -156,6 +158,8 @@ async def test_stream_is_broken_off_or_whole(clock, event, version, where, expec
 
 
 @pytest.mark.slow
+# Starlette 0.40 drops this generator of its own unfinished.
+@pytest.mark.filterwarnings("ignore:Async generator 'starlette.requests.Request.stream")
 async def test_hang_up_under_a_base_middleware_is_no_error(clock, version):
     async def app(scope, receive, send):
         nursery.cancel_scope.cancel()

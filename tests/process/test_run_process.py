@@ -218,7 +218,8 @@ async def test_nursery_start_gives_the_pipes_that_were_asked_for(run):
     ("options", "error", "match"),
     [
         ({"stdin": "text"}, UnicodeError, "must be bytes"),
-        ({"stdin": subprocess.PIPE}, ValueError, "^stdin=.*nursery.start"),
+        # Trio 0.31 says "stdout" here.
+        ({"stdin": subprocess.PIPE}, ValueError, "=subprocess.PIPE.*nursery.start"),
         ({"stdout": subprocess.PIPE}, ValueError, "^stdout=.*nursery.start"),
         ({"stderr": subprocess.PIPE}, ValueError, "^stderr=.*nursery.start"),
         ({"stdout": None, "capture_stdout": True}, ValueError, "both stdout and"),
