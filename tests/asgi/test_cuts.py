@@ -26,7 +26,11 @@ from . import apps
 from .exchange import Exchange, body, start
 from .serving import ON_HYPERCORN, client, connect, serving, with_lifespan
 
-pytestmark = ON_HYPERCORN
+pytestmark = [
+    *ON_HYPERCORN,
+    # Starlette 0.40's `BaseHTTPMiddleware` drops this generator of its own unfinished.
+    pytest.mark.filterwarnings("ignore:Async generator 'starlette.requests.Request"),
+]
 
 TIMEOUT = 20
 PART, WHOLE = b"part" * 200, b"part" * 200 + b" and the rest"
@@ -158,8 +162,6 @@ async def test_stream_is_broken_off_or_whole(clock, event, version, where, expec
 
 
 @pytest.mark.slow
-# Starlette 0.40 drops this generator of its own unfinished.
-@pytest.mark.filterwarnings("ignore:Async generator 'starlette.requests.Request.stream")
 async def test_hang_up_under_a_base_middleware_is_no_error(clock, version):
     async def app(scope, receive, send):
         nursery.cancel_scope.cancel()
