@@ -47,8 +47,8 @@ async def under_ctrl_c(client, count, tally):
     """Run `count` operations in the main task, and interrupt about half of them."""
     rng, ledger = client.rng, client.ledger
     # Python warns when Ctrl-C lands between a call and its `await`. No work is lost.
-    apps = r"(ServiceClient|plain_error\.<locals>)\.app"
-    warnings.filterwarnings("ignore", f"coroutine '{apps}' was never awaited")
+    for name in ["ServiceClient.app", "ServiceClient.chunks", "plain_error.*"]:
+        warnings.filterwarnings("ignore", f"coroutine .*'{name}' was never awaited")
     # A thread has to wait for the GIL, and would only ever find us idle. So a timer
     # sends the SIGINT, and Trio's handler is told the frame that the timer interrupted.
     trios_handler, interrupted = signal.getsignal(signal.SIGINT), []
