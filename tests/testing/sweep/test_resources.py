@@ -5,6 +5,7 @@ import gc
 import io
 import operator
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -23,6 +24,7 @@ from trio_abandon.testing import sweep_cancellation
 from trio_abandon.testing._sweep import _resources
 
 from ...helpers import PATIENCE, posix_only
+from ...to_thread.tools import wait_for
 from .tools import assert_replays, blamed, bug_in, module
 
 SLEEPER = [sys.executable, "-SI", "-c", "import time; time.sleep(60)"]
@@ -157,7 +159,9 @@ def test_a_subprocess_that_nobody_has_any_more_is_ended():
 @pytest.mark.parametrize("own_session", [False, True])
 def test_what_a_subprocess_started_and_left_behind(own_session):
     async def scenario(trial, fixed=False):
-        command = "sleep 60 & echo $!; wait"
+        # The child speaks once it runs: during an `exec` it shows no environment.
+        child = "import os, time; print(os.getpid(), flush=True); time.sleep(60)"
+        command = shlex.join([sys.executable, "-c", child]) + " & wait"
         options = {"stdout": subprocess.PIPE, "start_new_session": own_session}
         with subprocess.Popen(command, shell=True, **options) as shell:
             pids.append(int(shell.stdout.readline()))
@@ -172,9 +176,12 @@ def test_what_a_subprocess_started_and_left_behind(own_session):
     assert "processes that it had started still ran" in str(bug).splitlines()[0]
     assert "subprocess.Popen" in blamed(bug)
     assert sweep_cancellation(partial(scenario, fixed=True), thread_wait=PATIENCE)
-    for pid in pids:
+
+    def has_ended(pid):
         status = _resources._status_of(pid)
-        assert status is None or status.has_ended
+        return status is None or status.has_ended
+
+    wait_for(lambda: all(map(has_ended, pids)))
 
 
 def test_a_socket_that_a_child_task_of_trios_opens():
