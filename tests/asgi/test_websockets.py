@@ -188,9 +188,13 @@ async def test_1012_gets_out_while_the_server_stops_too(clock, version, release)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("framework", [apps.starlette, apps.fastapi])
+@pytest.mark.parametrize("framework", apps.FRAMEWORKS)
 async def test_client_that_floods_is_held_back(framework, release):
-    """Not Quart: since 0.23 it takes every message into a queue with no bound."""
+    if framework is apps.quart:
+        from quart.wrappers import Websocket
+
+        if hasattr(Websocket, "buffer_class"):
+            pytest.skip("Quart 0.23 takes every message into a queue with no bound")
     probe, shutdown, sent = apps.Probe(release), CancelToken(), 0
 
     async def flood():

@@ -235,6 +235,8 @@ async def test_bad_options(run, options, error, match):
 
 
 async def test_bad_options_of_ours():
+    with pytest.raises(ValueError, match=r"^stdin=.*nursery.start"):
+        await run_process(CAT, stdin=subprocess.PIPE)
     with pytest.raises(ValueError, match=r"^grace must"):
         await run_process(CAT, grace=-1)
     with pytest.raises(TypeError, match=r"^deliver_cancel must"):
