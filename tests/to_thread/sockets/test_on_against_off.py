@@ -323,8 +323,11 @@ CLIENTS = {
 @dataclass
 class Outcome:
     requests: int
+    #: Whether the abandoned request's answer was whole, if it got one.
+    answers: list[bool]
     discarded: list[bool]
-    cleanups: list[bool]
+    cleanup_requests: int
+    cleanup_answers: list[bool]
     others: list[bool]
 
 
@@ -332,12 +335,14 @@ def abandon_at(stage, client, backend, tls, request, *, option):
     # More than the kernel's buffers hold, or than HTTP/2's window.
     is_big = stage == "upload" and backend is not http2
     payload = "p" * (8_000_000 if is_big else 200_000)
-    has_left, threads, discarded, cleanups = threading.Event(), [], [], []
+    has_left, threads = threading.Event(), []
+    answers, discarded, cleanups = [], [], []
 
     def work():
         threads.append(threading.get_native_id())
         try:
-            return ask("abandoned", payload) == WHOLE
+            answers.append(ask("abandoned", payload) == WHOLE)
+            return answers[0]
         finally:
             has_left.set()
             assert relay.thawed.wait(PATIENCE)
@@ -376,8 +381,10 @@ def abandon_at(stage, client, backend, tls, request, *, option):
             relay.thaw()
         settle()
         others += [to_thread.submit(ask, "later", "p") for _ in range(2)]
-        answers = [other.result(PATIENCE) == WHOLE for other in others]
-        return Outcome(count("abandoned"), discarded, cleanups, answers)
+        others = [other.result(PATIENCE) == WHOLE for other in others]
+        return Outcome(
+            count("abandoned"), answers, discarded, count("cleanup"), cleanups, others
+        )
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -399,7 +406,12 @@ def test_on_is_no_worse_than_off(
         if backend is http2:
             gc.collect()
     off = abandon_at(stage, client, backend, tls, request, option=False)
-    assert off == Outcome(1, [True], [True], [True] * 3)
+    assert off == Outcome(1, [True], [True], 1, [True], [True] * 3)
     assert on.requests <= off.requests
-    assert all(on.discarded)
-    assert (on.cleanups, on.others) == (off.cleanups, off.others)
+    assert all(on.answers + on.discarded)
+    assert (on.cleanup_requests, on.others) == (off.cleanup_requests, off.others)
+    # An HTTP/2 worker races with the bystander, which may read the rest of its answer
+    # for it. The worker then comes to its `finally` with no `Interrupted` to handle.
+    # Its request still gets out, but its wait for the reply is interrupted.
+    if not (backend is http2 and on.answers):
+        assert on.cleanup_answers == off.cleanup_answers

@@ -479,6 +479,26 @@ def test_cleanup_has_a_limited_time_in_all(server, monkeypatch):
     assert times[1] - times[0] > 0.03  # Windows's clock is coarse
 
 
+@pytest.mark.parametrize("checks_token", [False, True])
+def test_a_finally_block_gets_its_reply_only_after_a_cancellation(checks_token, server):
+    (ours, peer), replies = server.pair(), []
+
+    def work():
+        if checks_token:
+            to_thread.current_token().raise_if_cancelled()
+
+    def clean_up():
+        ours.sendall(b"?")
+        replies.append(ours.recv(1))
+
+    if checks_token:
+        peer.sendall(b"!")
+    error = after_abandonment(caught, in_finally, work, clean_up)
+    assert peer.recv(1) == b"?"
+    assert is_interrupted(error) != checks_token
+    assert replies == ([b"!"] if checks_token else [])
+
+
 def test_a_retry_in_an_except_block_is_no_cleanup(server, monkeypatch):
     monkeypatch.setattr(_watch, "CLEANUP_TIME", 2 * PATIENCE)
     error = OSError()
