@@ -4,7 +4,7 @@ import ssl
 import pytest
 import trustme
 
-from trio_abandon.to_thread._sockets import _linux, _watch
+from trio_abandon.to_thread._sockets import _linux, _watch, _wrappers
 
 from ..tools import leaves_no_call  # noqa: F401
 from .tools import Server
@@ -19,6 +19,15 @@ def only_loopback(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("AWS_CONFIG_FILE", nowhere)
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", nowhere)
     monkeypatch.delenv("AWS_PROFILE", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def wrapped():
+    """As after the option's first use, whichever test a process happens to run first.
+
+    A method that was saved before then, as in ``partial(sock.recv, 1)``, is unwrapped.
+    """
+    _wrappers.wrap_methods()
 
 
 @pytest.fixture
