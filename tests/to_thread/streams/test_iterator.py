@@ -239,6 +239,30 @@ async def test_a_dropped_generator_ends_on_its_own_thread(in_a_step, held):
     assert threads == [threads[0]] * 2
 
 
+async def test_a_generator_that_refers_to_its_dropped_channel_frees_the_thread(held):
+    ended = []
+
+    class Feed:
+        def __init__(self):
+            self.channel = wrap_iterator(self.items())
+
+        def items(self):
+            try:
+                yield 1
+            finally:
+                ended.append(True)
+
+    def is_collected():
+        gc.collect()
+        return ended and not held
+
+    feed = Feed()
+    assert await feed.channel.receive() == 1
+    assert held
+    del feed
+    await until(is_collected)
+
+
 async def test_dropping_a_channel_leaves_the_iterator_to_its_owner(held):
     items = (number for number in range(3))
     assert await wrap_iterator(items).receive() == 0

@@ -61,7 +61,10 @@ def _serve(jobs: _Jobs) -> None:
     while (entry := jobs.get()) is not None:
         job, deliver = entry
         deliver(outcome.capture(job))
-        del entry, job, deliver  # an idle thread must not keep its iterator alive
+        # An idle thread must not keep its iterator alive. A generator that refers to
+        # its own channel would then never be collected, and would hold the thread for
+        # good. The price is that the collector finalizes it, on whichever thread.
+        del entry, job, deliver
 
 
 class _BlockingIterator(Generic[T]):
