@@ -14,7 +14,6 @@ import pytest
 import trio
 
 from trio_abandon import CancelToken, TokenCancelled, cancel_on_signals, open_scope
-from trio_abandon._cancel import _futures
 
 from ..helpers import PATIENCE, posix_only, run_script
 
@@ -235,35 +234,56 @@ def test_one_signal_over_many_futures_takes_few_threads():
     assert len(threads) <= 4
 
 
-def test_a_helper_that_is_just_ending_sees_a_later_signal(monkeypatch):
-    def cancel_by_signal():
+# The helpers' queue and slots belong to the process. The next two tests each take a new
+# process, since a helper of an earlier test may still be ending, and would take their
+# futures or free a slot under them.
+
+
+def test_a_helper_that_is_just_ending_sees_a_later_signal():
+    done = run_script("""
+        import signal
+        from concurrent.futures import Future
+        from trio_abandon import CancelToken, cancel_on_signals
+        from trio_abandon._cancel import _futures
+
+        def cancel_by_signal():
+            token = CancelToken()
+            future = token.cancel_future(Future())
+            with cancel_on_signals(token, signal.SIGUSR1):
+                signal.raise_signal(signal.SIGUSR1)
+            return future
+
+        helpers = []
+        _futures._free_slots = [True]
+        _futures.start_thread_soon = lambda *a: helpers.append(a)
+        cancel_by_signal()
+        helpers[0][0]()  # it finds the queue empty, and has yet to free its slot
+        late = cancel_by_signal()
+        helpers[0][1](None)
+        helpers[-1][0]()
+        print(len(helpers), late.cancelled())
+    """)
+    assert (done.stdout, done.stderr) == ("2 True\n", "")
+
+
+def test_a_future_is_cancelled_when_no_thread_can_be_had():
+    done = run_script("""
+        import signal
+        from concurrent.futures import Future
+        from trio_abandon import CancelToken, cancel_on_signals
+        from trio_abandon._cancel import _futures
+
+        def refuse(*args):
+            raise RuntimeError("can't start new thread")
+
+        _futures.start_thread_soon = refuse
         token = CancelToken()
-        future = token.cancel_future(Future())
+        futures = [token.cancel_future(Future()) for _ in range(10)]
         with cancel_on_signals(token, signal.SIGUSR1):
             signal.raise_signal(signal.SIGUSR1)
-        return future
-
-    helpers = []
-    monkeypatch.setattr(_futures, "_free_slots", [True])
-    monkeypatch.setattr(_futures, "start_thread_soon", lambda *a: helpers.append(a))
-    cancel_by_signal()
-    helpers[0][0]()  # it finds the queue empty, and has yet to free its slot
-    late = cancel_by_signal()
-    helpers[0][1](None)
-    helpers[-1][0]()
-    assert (len(helpers), late.cancelled()) == (2, True)
-
-
-def test_a_future_is_cancelled_when_no_thread_can_be_had(monkeypatch):
-    def refuse(*args):
-        raise RuntimeError("can't start new thread")
-
-    monkeypatch.setattr("trio_abandon._cancel._futures.start_thread_soon", refuse)
-    token = CancelToken()
-    futures = [token.cancel_future(Future()) for _ in range(10)]
-    with cancel_on_signals(token, signal.SIGUSR1):
-        signal.raise_signal(signal.SIGUSR1)
-    assert all(future.cancelled() for future in futures)
+        print(sum(future.cancelled() for future in futures))
+    """)
+    assert (done.stdout, done.stderr) == ("10\n", "")
 
 
 def test_a_wait_on_the_main_thread_notices_a_signal_that_does_not_interrupt_it():
