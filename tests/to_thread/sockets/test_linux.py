@@ -2,8 +2,10 @@
 
 import asyncio
 import ctypes
+import errno
 import io
 import os
+import platform
 import re
 import select
 import selectors
@@ -59,14 +61,16 @@ def with_selector(name, *files):
 
 def in_c(function, sock):
     """Calls that Python does not make itself."""
-    libc, fd = ctypes.CDLL(None), sock.fileno()
+    libc, fd = ctypes.CDLL(None, use_errno=True), sock.fileno()
     if function == "ppoll":
         array = (ctypes.c_int * 4)(-1, select.POLLIN, fd, select.POLLIN)
         return libc.ppoll(array, 2, None, None)
     with select.epoll() as epoll:
         epoll.register(fd, select.EPOLLIN)
         event = ctypes.create_string_buffer(16)
-        return libc.epoll_pwait(epoll.fileno(), event, 1, -1, None)
+        while (count := libc.epoll_pwait(epoll.fileno(), event, 1, -1, None)) < 0:
+            assert ctypes.get_errno() == errno.EINTR  # the process was suspended
+        return count
 
 
 def send_file(sock):
@@ -99,6 +103,68 @@ def test_a_system_call_ends(name, server, caplog):
     assert disconnected(peer)
     assert descriptors() <= before
     assert set(logged(caplog)) <= {("INFO", None)}
+
+
+def suspend_and_resume():
+    """Do to this process what Ctrl-Z and ``fg`` do."""
+    done = run_script("""
+        import os, pathlib, signal
+
+        os.kill(parent := os.getppid(), signal.SIGSTOP)
+        try:
+            for status in pathlib.Path(f"/proc/{parent}/task").glob("*/status"):
+                while "(stopped)" not in status.read_text():
+                    pass
+        finally:
+            os.kill(parent, signal.SIGCONT)
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def in_a_process_of_its_own(test):
+    """Or the shell that started pytest would see it stop."""
+    source = f"""
+    import contextlib
+    from tests.to_thread.sockets import test_linux, tools
+
+    with contextlib.ExitStack() as stack:
+        test_linux.{test.__name__}(tools.Server(stack))
+    """
+    done = run_script(source, cwd=ROOT)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def abandon_resumed_waits(server):
+    pairs = [server.pair() for _ in WAITS]
+    futures = list(map(blocked, WAITS.values(), [ours for ours, _ in pairs]))
+    suspend_and_resume()
+    assert all(future.cancel() for future in futures)
+    settle()
+    assert all(disconnected(peer) for _, peer in pairs)
+
+
+def test_a_system_call_ends_after_the_process_was_suspended():
+    in_a_process_of_its_own(abandon_resumed_waits)
+
+
+def abandon_a_resumed_futex(server):
+    """Its word, and what follows it, look like a `poll` of one connection."""
+    ours, peer = server.pair()
+    words, timeout = (ctypes.c_int * 256)(), (ctypes.c_long * 2)(PATIENCE, 0)
+    words[:] = [ours.fileno()] * 256
+    futex = partial(ctypes.CDLL(None).syscall, 202, words)
+    wait, wake = 128, 129
+    future = blocked(futex, wait, ours.fileno(), timeout)
+    suspend_and_resume()
+    cancel_in_vain(future)
+    assert intact(ours, peer)
+    wait_for(lambda: futex(wake, 1))
+    settle()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="has its number of futex")
+def test_a_resumed_wait_for_a_lock_is_not_taken_for_a_poll():
+    in_a_process_of_its_own(abandon_a_resumed_futex)
 
 
 def test_a_read_fails_and_sees_no_end_of_file(server):

@@ -35,6 +35,7 @@ class _Names(enum.Enum):
     POLL = enum.auto()  # an array of `struct pollfd`
     SELECT = enum.auto()  # three sets of bits
     EPOLL = enum.auto()  # a set in the kernel
+    RESUMED = enum.auto()  # as the call that it goes on with does
 
 
 #: The numbers of system calls: on x86-64, and in the table that Arm64, RISC-V and
@@ -57,6 +58,7 @@ SYSCALLS = {
     "epoll_wait": (_Names.EPOLL, 232, None),
     "epoll_pwait": (_Names.EPOLL, 281, 22),
     "epoll_pwait2": (_Names.EPOLL, 441, 441),
+    "restart_syscall": (_Names.RESUMED, 219, 128),
 }
 _POLLFD = struct.Struct("ihh")
 _CHUNK = 4096
@@ -155,6 +157,15 @@ def _awaited_descriptors(status: bytes) -> set[int]:
         return set()
     args = [int(field, 16) for field in fields]
     first = ctypes.c_int(args[0]).value  # the rest of an int's register is undefined
+    if names is _Names.RESUMED:
+        # Once the process has been suspended, as by Ctrl-Z or a debugger, a `poll`, a
+        # sleep and a timed wait for a lock all go on under this number, with their old
+        # arguments. Only a `poll` can have 1 as its second: for `futex` that means
+        # "wake", for `nanosleep` it is no address, and for `clock_nanosleep` it means
+        # an absolute time, and such a sleep keeps its own number.
+        if ctypes.c_uint(args[1]).value != 1:
+            return set()
+        names = _Names.POLL
     if names is _Names.DIRECT:
         return {first}
     if names is _Names.EPOLL:
